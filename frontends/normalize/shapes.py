@@ -1,0 +1,104 @@
+"""Write the inputs' shapes into the graph, so that folding can use them."""
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+
+import onnx
+
+from frontends.traversal import all_graphs, unused_name
+from pipeline.errors import UnsupportedModelError, UsageError
+
+Shape = Sequence[int | str]
+
+
+def pin_input_shapes(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> None:
+    """Afterwards each input dimension is a number or has a name; a name is a dynamic axis."""
+    inputs = {value.name: value for value in model.graph.input}
+    for name, value in inputs.items():
+        if not value.type.HasField("tensor_type"):
+            raise UnsupportedModelError(
+                f'input "{name}" is not a tensor.\nExport the model with plain tensors as inputs.'
+            )
+    named_sizes: dict[str, int | str] = {}
+    resized = False
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise UsageError(_unknown_input(name, list(inputs)))
+        resized |= _set_shape(inputs[name], _checked(name, shape), named_sizes)
+    _complete_other_inputs(model.graph, named_sizes)
+    if shapes:
+        _forget_derived_shapes(model.graph, everything=resized)
+
+
+def _unknown_input(name: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f'Did you mean "{close[0]}"?' if close else "Use one of those names."
+    listed = ", ".join(f'"{each}"' for each in known)
+    return f'the model has no input "{name}". Its inputs are {listed}.\n{hint}'
+
+
+def _checked(name: str, shape: Shape) -> list[int | str]:
+    def is_size(size: object) -> bool:
+        return bool(size) if isinstance(size, str) else isinstance(size, Integral) and int(size) > 0
+
+    if isinstance(shape, str) or not isinstance(shape, Sequence) or not all(map(is_size, shape)):
+        raise UsageError(
+            f'{shape!r} is not a shape for input "{name}".\n'
+            'Give positive sizes, or a name for each dynamic axis, such as ("batch", 3, 224, 224).'
+        )
+    return [size if isinstance(size, str) else int(size) for size in shape]
+
+
+def _set_shape(
+    value: onnx.ValueInfoProto, shape: list[int | str], named_sizes: dict[str, int | str]
+) -> bool:
+    """Returns whether a size that the model had fixed has changed."""
+    tensor = value.type.tensor_type
+    declared = list(tensor.shape.dim)
+    if tensor.HasField("shape") and len(declared) != len(shape):
+        raise UsageError(
+            f'input "{value.name}" has {len(declared)} dimensions, but {shape} has {len(shape)}.\n'
+            "Give one size for each dimension."
+        )
+    resized = False
+    for old, size in zip(declared, shape, strict=False):
+        resized |= old.dim_value > 0 and old.dim_value != size
+        if _is_named(old):
+            named_sizes[old.dim_param] = size
+    value.type.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.elem_type, shape))
+    return resized
+
+
+def _is_named(dimension: onnx.TensorShapeProto.Dimension) -> bool:
+    return re.search(r"[^\W\d]", dimension.dim_param) is not None
+
+
+def _complete_other_inputs(graph: onnx.GraphProto, named_sizes: dict[str, int | str]) -> None:
+    """An axis that was pinned on one input is pinned on all. Unnamed ones are independent."""
+    taken = {d.dim_param for value in graph.input for d in value.type.tensor_type.shape.dim}
+    for index, value in enumerate(graph.input):
+        if not value.type.tensor_type.HasField("shape"):
+            raise UsageError(
+                f'the model does not say what shape input "{value.name}" has.\n'
+                f"Give it with --input-shapes, such as {value.name}:1x3x224x224."
+            )
+        for axis, dimension in enumerate(value.type.tensor_type.shape.dim):
+            if dimension.dim_value > 0:
+                continue
+            if not _is_named(dimension):
+                dimension.dim_param = unused_name(f"input{index}_axis{axis}", taken)
+            elif isinstance(size := named_sizes.get(dimension.dim_param, dimension.dim_param), int):
+                dimension.dim_value = size
+            else:
+                dimension.dim_param = size
+
+
+def _forget_derived_shapes(graph: onnx.GraphProto, everything: bool) -> None:
+    for nested in all_graphs(graph):
+        del nested.value_info[:]
+    for value in graph.output:
+        for dimension in value.type.tensor_type.shape.dim:
+            if everything or dimension.dim_value <= 0:
+                dimension.Clear()

@@ -1,0 +1,148 @@
+"""The stages in order: read, normalise, import and build, verify."""
+
+import dataclasses
+import importlib.metadata
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from frontends.loading import Source, clean_graph, load_source, reference_graph
+from frontends.normalize.shapes import Shape
+from pipeline.data.input_files import Examples, resolve_examples
+from pipeline.errors import UsageError
+from pipeline.loading import open_model
+from pipeline.onnx_signature import tensor_spec
+from pipeline.progress import Progress, silent
+from pipeline.runtime.artifact import Artifact, map_file
+from pipeline.runtime.devices import DeviceChoice
+from pipeline.runtime.files import replacing
+from pipeline.runtime.manifest import KernelInfo, Manifest, WeightInfo
+from pipeline.runtime.model import Model
+from pipeline.runtime.verdict import Verification
+from pipeline.target_names import describe_target, resolve_target
+from pipeline.verification.checking import DEFAULT_EMULATION_LIMIT, CheckOptions, check_artifact
+from pipeline.workers import Worker, borrowed_worker
+from targets.products import BuildOptions
+from targets.toolchain import find_compiler
+
+_RECORDED_VERSIONS = ("tvm-pipeline", "apache-tvm", "apache-tvm-ffi", "onnx", "onnxslim")
+
+
+def compile(
+    source: Source,
+    *,
+    target: str = "auto",
+    input_shapes: Mapping[str, Shape] | None = None,
+    example_inputs: Examples | None = None,
+    precision: str = "fp32",
+    opt_level: int = 3,
+    winograd: bool = True,
+    verify: bool = True,
+    atol: float | None = None,
+    rtol: float | None = None,
+    seed: int = 0,
+    emulation_limit: float = DEFAULT_EMULATION_LIMIT,
+    device: str = "auto",
+    threads: int | None = None,
+    emit: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    """Compile an ONNX file or `onnx.ModelProto`, and compare the result with onnxruntime.
+
+    Raises `VerificationError` if the outputs differ. docs/api.md describes each option.
+    """
+    progress = progress or silent
+    _check_options(precision, opt_level)
+    choice = DeviceChoice.parse(device, threads)
+    check = CheckOptions(choice, atol, rtol, seed, emulation_limit)
+    if target == "auto" and choice.kind != "auto":
+        target = "cpu" if choice.kind == "cpu" else "cuda"
+    options = BuildOptions(resolve_target(target, choice.index), opt_level, winograd, _folder(emit))
+    choice.check_suits(describe_target(options.target).kind)
+    find_compiler()
+
+    with borrowed_worker("pipeline.build_job") as worker:
+        progress("reading the model")
+        original = load_source(source)
+        reference = reference_graph(original, input_shapes or {})
+        examples = resolve_examples([*map(tensor_spec, reference.graph.input)], example_inputs)
+        recorded = {
+            "precision": precision,
+            "opt_level": opt_level,
+            "winograd": bool(winograd),
+            "input_shapes": {
+                spec.name: list(spec.shape)
+                for spec in map(tensor_spec, reference.graph.input)
+                if spec.name in (input_shapes or {})
+            },
+        }
+        artifact = _build(worker, original, clean_graph(reference), options, recorded, progress)
+    if verify:
+        verification = check_artifact(artifact, reference, examples, check, progress)
+        manifest = dataclasses.replace(artifact.manifest, verification=verification)
+        artifact = dataclasses.replace(artifact, manifest=manifest)
+    return open_model(artifact, choice)
+
+
+def export(source: Source, *, input_shapes: Mapping[str, Shape] | None = None) -> onnx.ModelProto:
+    """The clean ONNX graph that `compile` builds: upgraded, its shapes pinned, constants folded."""
+    return clean_graph(reference_graph(load_source(source), input_shapes or {}))
+
+
+def _check_options(precision: str, opt_level: int) -> None:
+    if precision != "fp32":
+        raise UsageError(
+            f'precision "{precision}" is not available.\nUse fp32, which keeps the model\'s own types.'
+        )
+    if not isinstance(opt_level, int) or opt_level not in range(4):
+        raise UsageError(f"{opt_level!r} is not an optimisation level.\nUse 0, 1, 2 or 3.")
+
+
+def _folder(path: str | os.PathLike[str] | None) -> Path | None:
+    return None if path is None else Path(path).absolute()
+
+
+def _build(
+    worker: Worker,
+    original: onnx.ModelProto,
+    clean: onnx.ModelProto,
+    options: BuildOptions,
+    recorded_options: dict[str, Any],
+    progress: Progress,
+) -> Artifact:
+    graph = clean.SerializeToString()
+    if options.emit:
+        with replacing(options.emit / "1-normalized.onnx") as file:
+            file.write(graph)
+    with tempfile.TemporaryDirectory(prefix="tvm-pipeline-") as folder:
+        job = "pipeline.build_job:import_and_build"
+        built, outputs = worker.call(
+            "building", job, graph, options, Path(folder), progress=progress
+        )
+        with built.library.open("rb") as library, built.weights_file.open("rb") as weights:
+            members = map_file(library), map_file(weights)
+    manifest = Manifest(
+        inputs=tuple(map(tensor_spec, clean.graph.input)),
+        outputs=outputs,
+        target=describe_target(options.target),
+        options=recorded_options,
+        versions=_installed_versions() | built.tool_versions,
+        kernels=tuple(KernelInfo(**vars(kernel)) for kernel in built.kernels),
+        weights=tuple(WeightInfo(**vars(weight)) for weight in built.weights),
+        verification=Verification("skipped", reason="verification was turned off"),
+    )
+    return Artifact(manifest, *members, source=memoryview(original.SerializeToString()))
+
+
+def _installed_versions() -> dict[str, str]:
+    versions = {}
+    for name in _RECORDED_VERSIONS:
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:  # Run from a checkout.
+            versions[name] = "unknown"
+    return versions

@@ -1,0 +1,1 @@
+"""Inputs from files, and outputs to files."""

@@ -1,0 +1,123 @@
+"""Inputs as users give them: arrays by name or in order, or files named by `--inputs`."""
+
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pipeline.data.pictures import Normalization, picture_as_input, read_picture, takes_luma
+from pipeline.errors import InputError
+from pipeline.runtime.signature import TensorSpec, checked_inputs, quoted
+
+
+@dataclass(frozen=True)
+class InputFiles:
+    """Each entry is `data.npz`, `name=file`, or a file for a model's only input."""
+
+    entries: Sequence[str]
+    normalization: Normalization = field(default_factory=Normalization)
+
+    def read(self, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
+        arrays: dict[str, np.ndarray] = {}
+        for entry in self.entries:
+            for name, array in self._read_entry(entry, specs).items():
+                if name in arrays:
+                    raise InputError(f'input "{name}" is given twice.\nGive it once.')
+                arrays[name] = array
+        return arrays
+
+    def luma_source(self, specs: Sequence[TensorSpec]) -> np.ndarray | None:
+        """The picture whose luma the model was given, if there is one."""
+        for spec, path in (_split(entry, specs) for entry in self.entries):
+            if not _is_numpy(path) and takes_luma(spec or _only_input(specs, path)):
+                return read_picture(path)
+        return None
+
+    def _read_entry(self, entry: str, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
+        spec, path = _split(entry, specs)
+        if not _is_numpy(path):
+            spec = spec or _only_input(specs, path)
+            return {spec.name: picture_as_input(read_picture(path), spec, self.normalization)}
+        content = _read_numpy(path)
+        if not isinstance(content, dict):
+            return {(spec or _only_input(specs, path)).name: content}
+        if spec is not None:
+            if spec.name not in content and len(content) != 1:
+                raise InputError(
+                    f'{path} has no array "{spec.name}".\nIt has {quoted([*content])}.'
+                )
+            return {spec.name: content.get(spec.name, next(iter(content.values())))}
+        # np.savez(file, a, b) names its arrays arr_0, arr_1.
+        positions = [f"arr_{i}" for i in range(len(specs))]
+        if sorted(content) == sorted(positions) and not any(s.name in content for s in specs):
+            return {s.name: content[key] for s, key in zip(specs, positions, strict=True)}
+        return content
+
+
+Examples = Mapping[str, ArrayLike] | Sequence[ArrayLike] | np.ndarray | InputFiles
+
+
+def resolve_examples(
+    specs: Sequence[TensorSpec], examples: Examples | None
+) -> dict[str, np.ndarray] | None:
+    """The examples by name, checked against the model."""
+    if examples is None:
+        return None
+    names = [spec.name for spec in specs]
+    if isinstance(examples, InputFiles):
+        examples = examples.read(specs)
+    if not isinstance(examples, Mapping):
+        ordered = examples if isinstance(examples, tuple | list) else [examples]
+        if len(ordered) != len(specs):
+            raise InputError(
+                f"{len(ordered)} inputs were given, but the model takes {len(specs)}.\n"
+                f"Give {quoted(names)}, in that order."
+            )
+        examples = dict(zip(names, ordered, strict=True))
+    return dict(zip(names, checked_inputs(specs, examples), strict=True))
+
+
+def _split(entry: str, specs: Sequence[TensorSpec]) -> tuple[TensorSpec | None, Path]:
+    """Both names and paths may hold `=`, so the model's own names decide."""
+    for spec in sorted(specs, key=lambda spec: -len(spec.name)):
+        if entry.startswith(f"{spec.name}="):
+            return spec, Path(entry[len(spec.name) + 1 :]).expanduser()
+    if "=" in entry and not Path(entry).exists():
+        names = quoted([spec.name for spec in specs])
+        raise InputError(
+            f'the model has no input "{entry.partition("=")[0]}".\nIts inputs are {names}.'
+        )
+    return None, Path(entry)
+
+
+def _only_input(specs: Sequence[TensorSpec], path: Path) -> TensorSpec:
+    if len(specs) != 1:
+        raise InputError(
+            f"the model's inputs are {quoted([spec.name for spec in specs])}.\n"
+            f"Say which one this is, with --inputs NAME={path}."
+        )
+    return specs[0]
+
+
+def _is_numpy(path: Path) -> bool:
+    return path.suffix.lower() in (".npy", ".npz")
+
+
+def _read_numpy(path: Path) -> np.ndarray | dict[str, np.ndarray]:
+    try:
+        content = np.load(path, allow_pickle=False)
+        if isinstance(content, np.ndarray):
+            return content
+        with content:
+            return dict(content)
+    except OSError as error:
+        raise InputError(
+            f"cannot read {path}: {error.strerror or error}.\nCheck the path."
+        ) from error
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{path} is damaged, or does not hold plain arrays.\nSave it again with numpy.save or numpy.savez."
+        ) from error

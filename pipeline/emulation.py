@@ -1,0 +1,65 @@
+"""Run a CUDA artifact on the emulator, in a worker: its stand-in libraries stay out of the user's."""
+
+import dataclasses
+import functools
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.progress import Progress
+from pipeline.runtime.artifact import Artifact, read_artifact, write_artifact
+from pipeline.runtime.devices import DeviceChoice, Executor, native_executor
+from pipeline.runtime.host import check_host
+from pipeline.runtime.verdict import EmulatorCounts
+from pipeline.workers import borrowed_worker
+from targets.cuda.emulator.counters import take_counts
+from targets.cuda.emulator.environment import EmulatedGpu, emulator_environment
+from targets.cuda.spec import KNOWN_ARCHITECTURES
+
+
+class EmulatedExecutor:
+    device = "emulator"
+
+    def __init__(self, artifact: Artifact, choice: DeviceChoice) -> None:
+        check_host(artifact.manifest.target)
+        self._checked = choice.checked
+        gpu = EmulatedGpu(choice.checked, architecture=max(KNOWN_ARCHITECTURES))
+        self._environment = emulator_environment(gpu)
+        folder = tempfile.TemporaryDirectory(prefix="tvm-pipeline-")
+        weakref.finalize(self, folder.cleanup)
+        self._path = Path(folder.name, "model.tvmp")
+        write_artifact(dataclasses.replace(artifact, source=None), self._path)
+
+    def run(
+        self, inputs: Sequence[np.ndarray], out: Sequence[np.ndarray | None]
+    ) -> list[np.ndarray]:
+        return self.run_counted(inputs)[0]
+
+    def run_counted(
+        self, inputs: Sequence[np.ndarray], timeout: float | None = None
+    ) -> tuple[list[np.ndarray], EmulatorCounts]:
+        """Raises `TimeoutError` after `timeout` seconds."""
+        stage, job = "running on the emulator", "pipeline.emulation:run_in_worker"
+        with borrowed_worker("pipeline.runtime.executors", self._environment) as worker:
+            return worker.call(stage, job, self._path, self._checked, inputs, timeout=timeout)
+
+
+@functools.lru_cache(maxsize=2)
+def _open_in_worker(path: Path, checked: bool) -> tuple[Executor, int]:
+    artifact = read_artifact(path)
+    executor = native_executor(artifact, DeviceChoice("cuda", checked=checked))
+    return executor, len(artifact.manifest.outputs)
+
+
+def run_in_worker(
+    _progress: Progress, path: Path, checked: bool, inputs: Sequence[np.ndarray]
+) -> tuple[list[np.ndarray], EmulatorCounts]:
+    executor, output_count = _open_in_worker(path, checked)
+    take_counts()
+    outputs = executor.run(inputs, [None] * output_count)
+    kernels = take_counts()
+    names = (field.name for field in dataclasses.fields(EmulatorCounts))
+    return outputs, EmulatorCounts(*(sum(getattr(k, name) for k in kernels) for name in names))

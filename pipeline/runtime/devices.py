@@ -1,0 +1,71 @@
+"""Where a model runs: the `device` option, and the executor that it leads to."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from pipeline.errors import UsageError
+from pipeline.runtime.artifact import Artifact
+from pipeline.runtime.gpus import choose_gpu, query_driver
+from pipeline.runtime.host import check_host, default_threads
+
+MAX_THREADS = 1024
+
+
+class Executor(Protocol):
+    device: str
+
+    def run(
+        self, inputs: Sequence[np.ndarray], out: Sequence[np.ndarray | None]
+    ) -> list[np.ndarray]: ...
+
+
+@dataclass(frozen=True)
+class DeviceChoice:
+    """`kind` is auto, cpu, cuda or emulator."""
+
+    kind: str = "auto"
+    index: int | None = None
+    checked: bool = False
+    threads: int | None = None
+
+    @staticmethod
+    def parse(device: str, threads: int | None = None) -> "DeviceChoice":
+        found = re.fullmatch(
+            r"(auto|cpu)|(cuda)(?::(\d+))?|(emulator)(:checked)?", str(device).lower()
+        )
+        if not found:
+            raise UsageError(
+                f'unknown device "{device}".\nUse auto, cpu, cuda, cuda:N, emulator or emulator:checked.'
+            )
+        if threads is not None and not (
+            isinstance(threads, int | np.integer) and 1 <= threads <= MAX_THREADS
+        ):
+            raise UsageError(f"{threads!r} is not a number of threads.\nUse 1 to {MAX_THREADS}.")
+        index = int(found[3]) if found[3] else None
+        return DeviceChoice(
+            found[1] or found[2] or found[4], index, bool(found[5]), threads and int(threads)
+        )
+
+    def check_suits(self, target_kind: str) -> None:
+        if self.kind != "auto" and (self.kind == "cpu") != (target_kind == "cpu"):
+            other = "cuda" if target_kind == "cpu" else "cpu"
+            raise UsageError(
+                f'a model built for {target_kind} cannot run on device "{self.kind}".\n'
+                f"Leave the device out, or compile with --target {other}."
+            )
+
+
+def native_executor(artifact: Artifact, choice: DeviceChoice) -> Executor:
+    # Imported here, so that a model can be built, inspected and saved without loading TVM.
+    from pipeline.runtime.executors import CpuExecutor, GpuExecutor
+
+    target = artifact.manifest.target
+    check_host(target)
+    if target.kind == "cpu":
+        return CpuExecutor(artifact, choice.threads or default_threads())
+    gpu = choose_gpu(query_driver(), target, choice.index)
+    return GpuExecutor(artifact, gpu, pooled=not choice.checked)

@@ -1,0 +1,52 @@
+"""What this machine's processor can do, and how much of it this process may use."""
+
+import math
+import os
+import platform
+import re
+from functools import cache
+from pathlib import Path
+
+from pipeline.errors import DeviceError
+from pipeline.runtime.manifest import TargetInfo
+
+
+@cache
+def cpu_features() -> frozenset[str]:
+    found = re.search(
+        r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE
+    )
+    return frozenset(found[1].split() if found else ())
+
+
+def check_host(target: TargetInfo) -> None:
+    """Refuse code that would not load here, or would die of an illegal instruction."""
+    if target.machine != platform.machine():
+        raise DeviceError(
+            f"the model was built for {target.machine}, and this machine is {platform.machine()}.\n"
+            "Compile it on a machine of this kind."
+        )
+    if missing := sorted(set(target.cpu_features) - cpu_features()):
+        raise DeviceError(
+            f"the model was built for {target.name}, and this processor lacks {', '.join(missing)}.\n"
+            "Compile it here with --target cpu, or for a lower level such as cpu:x86-64-v2."
+        )
+
+
+def default_threads() -> int:
+    """One for each core that the process may run on, within its container's quota."""
+    # A core's second hardware thread shares the same vector units, and adds nothing.
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {_read(siblings.format(cpu)) or str(cpu) for cpu in os.sched_getaffinity(0)}
+    version_1 = (_read(f"/sys/fs/cgroup/cpu/cpu.cfs_{part}_us") for part in ("quota", "period"))
+    limit = (_read("/sys/fs/cgroup/cpu.max") or " ".join(version_1)).split()
+    if len(limit) == 2 and all(part.isdigit() for part in limit):
+        return max(1, min(len(cores), math.ceil(int(limit[0]) / int(limit[1]))))
+    return len(cores)
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,83 @@
+"""Load TVM's runtime libraries, without TVM's compiler, and the artifacts' own libraries."""
+
+import ctypes
+import hashlib
+import importlib.util
+import os
+import threading
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import tvm_ffi
+
+from pipeline.errors import MachineError
+
+_REINSTALL = "Reinstall tvm-pipeline with its dependencies."
+
+
+@dataclass(frozen=True)
+class ModelLibrary:
+    """One library, seen as a TVM module and as plain C."""
+
+    module: tvm_ffi.Module
+    symbols: ctypes.CDLL
+
+
+# Native code cannot safely be unloaded, so each distinct library is loaded once, for good.
+_loaded: dict[str, ModelLibrary] = {}
+_loading = threading.Lock()
+
+
+def _load(package: str, path: str, mode: int = os.RTLD_LOCAL) -> None:
+    """Prefer a copy that the process has already: two copies of one library abort it."""
+    name = Path(path).name
+    try:
+        ctypes.CDLL(name, mode | os.RTLD_NOLOAD)
+        return
+    except OSError:
+        pass
+    spec = importlib.util.find_spec(package)
+    installed = [Path(folder, path) for folder in (spec and spec.submodule_search_locations) or ()]
+    try:
+        ctypes.CDLL(next((str(file) for file in installed if file.exists()), name), mode)
+    except OSError as error:
+        raise MachineError(f"cannot load {name}: {error}.\n{_REINSTALL}") from error
+
+
+@cache
+def load_tvm_runtime(cuda: bool) -> None:
+    _load("tvm", "lib/libtvm_runtime.so", os.RTLD_GLOBAL)
+    _load("tvm", "lib/libtvm_runtime_extra.so")  # Sorting, for TopK and the like.
+    if cuda:
+        _load("nvidia", "cu13/lib/libcudart.so.13")
+        _load("tvm", "lib/libtvm_runtime_cuda.so")
+
+
+def load_model_library(code: memoryview) -> ModelLibrary:
+    digest = hashlib.sha256(code).hexdigest()
+    with _loading:
+        if digest not in _loaded:
+            _loaded[digest] = _load_from_memory(digest, code)
+        return _loaded[digest]
+
+
+def _load_from_memory(digest: str, code: memoryview) -> ModelLibrary:
+    """Needs no writable folder, and none that allows execution.
+
+    The descriptor stays open: the loader knows libraries by path, so the number must not be reused.
+    """
+    descriptor = os.memfd_create(f"tvmp-{digest[:16]}.so")
+    with os.fdopen(descriptor, "wb", closefd=False) as file:
+        file.write(code)
+    path = f"/proc/self/fd/{descriptor}"
+    try:
+        symbols = ctypes.CDLL(path)
+    except OSError as error:
+        os.close(descriptor)
+        raise MachineError(
+            f"cannot load the model's code: {error}.\nCompile it on a system no newer than this one."
+        ) from error
+    return ModelLibrary(
+        tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so"), symbols
+    )

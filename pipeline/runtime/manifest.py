@@ -1,0 +1,90 @@
+"""What an artifact says about itself, and its JSON form. docs/artifact.md describes the format."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from pipeline.runtime.signature import TensorSpec
+from pipeline.runtime.verdict import EmulatorCounts, OutputComparison, Verification
+
+FORMAT_VERSION = 1
+
+Record = TypeVar("Record")
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    """`name` is as `--target` takes it. `cpu_features` are flags of /proc/cpuinfo."""
+
+    name: str
+    kind: Literal["cpu", "cuda"]
+    machine: str
+    cpu_features: tuple[str, ...] = ()
+    architectures: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """One kernel, with totals for one inference. The last three figures are for CUDA."""
+
+    name: str
+    nodes: tuple[str, ...]
+    origin: Literal["tuned", "rule", "generic"]
+    calls: int
+    flops_needed: int | None
+    launches: int | None = None
+    registers: int | None = None
+    spill_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class WeightInfo:
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    target: TargetInfo
+    options: dict[str, Any]
+    versions: dict[str, str]
+    kernels: tuple[KernelInfo, ...]
+    weights: tuple[WeightInfo, ...]
+    verification: Verification
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Manifest":
+        verification = data["verification"]
+        counts = verification.get("emulator_counts")
+        return Manifest(
+            inputs=_records(TensorSpec, data["inputs"]),
+            outputs=_records(TensorSpec, data["outputs"]),
+            target=_record(TargetInfo, data["target"]),
+            options=data["options"],
+            versions=data["versions"],
+            kernels=_records(KernelInfo, data["kernels"]),
+            weights=_records(WeightInfo, data["weights"]),
+            verification=_record(
+                Verification,
+                verification,
+                outputs=_records(OutputComparison, verification["outputs"]),
+                emulator_counts=counts and _record(EmulatorCounts, counts),
+            ),
+        )
+
+
+def _record(kind: type[Record], data: dict[str, Any], **nested: Any) -> Record:
+    """Keys that a later release added within the same format version are ignored."""
+    known = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    values = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items() if k in known}
+    return kind(**values | nested)
+
+
+def _records(kind: type[Record], data: list[dict[str, Any]]) -> tuple[Record, ...]:
+    return tuple(_record(kind, entry) for entry in data)

@@ -1,0 +1,115 @@
+"""A model's inputs and outputs, and the check that data fits them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pipeline.errors import InputError
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output under the model's own name. A `str` in `shape` is a dynamic axis."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+    def __str__(self) -> str:
+        return f'"{self.name}" {self.dtype}{format_shape(self.shape)}'
+
+
+def format_shape(shape: Sequence[int | str]) -> str:
+    return "[" + ", ".join(map(str, shape)) + "]"
+
+
+def quoted(names: Sequence[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names) or "none"
+
+
+def checked_inputs(specs: Sequence[TensorSpec], given: Mapping[str, ArrayLike]) -> list[np.ndarray]:
+    """The inputs in the model's order, contiguous and of its types."""
+    names = [spec.name for spec in specs]
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"inputs must be a dict from name to array, not a {type(given).__name__}.\n"
+            f"The model's inputs are {quoted(names)}."
+        )
+    if unknown := [name for name in given if name not in names]:
+        raise InputError(
+            f"the model has no input {quoted(unknown)}.\nIts inputs are {quoted(names)}."
+        )
+    if missing := [name for name in names if name not in given]:
+        raise InputError(f"input {quoted(missing)} is missing.\nGive each of {quoted(names)}.")
+    arrays = [_converted(spec, given[spec.name]) for spec in specs]
+    sizes: dict[str, tuple[int, str]] = {}
+    for spec, array in zip(specs, arrays, strict=True):
+        _check_shape(spec, array.shape, sizes)
+    return arrays
+
+
+def _converted(spec: TensorSpec, value: ArrayLike) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f'input "{spec.name}" is not an array: {error}\nPass a numpy array.'
+        ) from error
+    wanted = np.dtype(spec.dtype)
+    if array.dtype == wanted:
+        return np.asarray(array, order="C")
+    # Floats may lose digits, as every float64 user expects. Integers must keep their values.
+    if array.dtype.kind == wanted.kind == "f":
+        return array.astype(wanted, order="C")
+    if array.dtype.kind in "iub" and wanted.kind in "iub":
+        if np.array_equal(converted := array.astype(wanted, order="C"), array):
+            return converted
+        raise InputError(
+            f'input "{spec.name}" has values that its dtype, {wanted}, cannot hold.\n'
+            "Check that this is the right array."
+        )
+    raise InputError(
+        f'input "{spec.name}" has dtype {array.dtype}, but the model takes {wanted}.\n'
+        f'Convert it with .astype("{wanted}"), scaled as the model expects.'
+    )
+
+
+def _fits(wanted: Sequence[int | str], shape: Sequence[int]) -> bool:
+    if len(wanted) != len(shape):
+        return False
+    return all(isinstance(w, str) or w == size for w, size in zip(wanted, shape, strict=True))
+
+
+def _check_shape(
+    spec: TensorSpec, shape: tuple[int, ...], sizes: dict[str, tuple[int, str]]
+) -> None:
+    if not _fits(spec.shape, shape):
+        raise InputError(
+            f'input "{spec.name}" has shape {format_shape(shape)}, but the model takes '
+            f"{format_shape(spec.shape)}.\n{_shape_remedy(spec, shape)}"
+        )
+    for axis, size in zip(spec.shape, shape, strict=True):
+        if not isinstance(axis, str):
+            continue
+        if size == 0:
+            raise InputError(
+                f'input "{spec.name}" is empty along axis "{axis}".\nGive at least one item.'
+            )
+        known, owner = sizes.setdefault(axis, (size, spec.name))
+        if size != known:
+            raise InputError(
+                f'axis "{axis}" has size {size} in input "{spec.name}", but {known} in "{owner}".\n'
+                "Axes with the same name must have the same size."
+            )
+
+
+def _shape_remedy(spec: TensorSpec, shape: tuple[int, ...]) -> str:
+    if _fits(spec.shape, (1, *shape)):
+        return "It lacks the batch axis: add it with array[None]."
+    if len(shape) == 4:
+        for layout, order in (("last", (0, 3, 1, 2)), ("first", (0, 2, 3, 1))):
+            if _fits(spec.shape, [shape[i] for i in order]):
+                return f"It looks channels-{layout}: transpose it with {order}."
+    return "Resize it, or compile again with --input-shapes."

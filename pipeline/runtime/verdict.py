@@ -1,0 +1,55 @@
+"""The result of comparing a model with its reference, as the artifact stores it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class OutputComparison:
+    """An element passes when |ours - reference| <= atol + rtol * |reference|.
+
+    The errors are over the elements that are finite on both sides, and None where there is no such
+    figure. `scale` is the reference's largest magnitude. `note` says why the output failed, or why
+    its passing proves little.
+    """
+
+    name: str
+    passed: bool
+    max_abs_error: float | None = None
+    max_rel_error: float | None = None
+    mse: float | None = None
+    cosine: float | None = None
+    scale: float | None = None
+    atol: float | None = None
+    rtol: float | None = None
+    conclusive: bool = True
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class EmulatorCounts:
+    """What one inference did on the emulator. Bytes are those that threads asked for."""
+
+    launches: int
+    flops: int
+    global_read_bytes: int
+    global_written_bytes: int
+    shared_read_bytes: int
+    shared_written_bytes: int
+
+
+@dataclass(frozen=True)
+class Verification:
+    """`device` is where the model ran. `reason` says why it was skipped."""
+
+    status: Literal["passed", "failed", "skipped"]
+    device: str | None = None
+    reference: str | None = None
+    inputs: str | None = None
+    outputs: tuple[OutputComparison, ...] = ()
+    reason: str | None = None
+    emulator_counts: EmulatorCounts | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"

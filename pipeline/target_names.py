@@ -1,0 +1,81 @@
+"""From the `target` option to a description of the hardware."""
+
+import platform
+import re
+
+from pipeline.errors import MachineError, UsageError
+from pipeline.runtime.gpus import Gpu, query_driver
+from pipeline.runtime.host import cpu_features
+from pipeline.runtime.manifest import TargetInfo
+from targets.cpu.spec import CPU_LEVELS, CpuSpec, local_cpu
+from targets.cuda.spec import (
+    KNOWN_ARCHITECTURES,
+    NAMED_GPUS,
+    OLDEST_ARCHITECTURE,
+    WITHOUT_A_GPU,
+    CudaSpec,
+)
+from targets.products import TargetSpec
+
+
+def resolve_target(name: str, gpu_index: int | None = None) -> TargetSpec:
+    """`gpu_index` picks the local GPU that a bare `cuda` builds for; otherwise it is all of them."""
+    kind, colon, detail = str(name).strip().lower().partition(":")
+    if kind == "auto" and not colon:
+        usable = not query_driver().is_too_old and _local_gpus(gpu_index)
+        kind = "cuda" if usable else "cpu"
+    if kind in ("cpu", "llvm"):
+        return _cpu_level(detail) if colon else local_cpu(cpu_features())
+    if kind == "cuda":
+        return _named_gpus(detail) if colon else _for_gpus(_local_gpus(gpu_index))
+    raise UsageError(
+        f'unknown target "{name}".\n'
+        "Use cpu, cuda, or a form such as cuda:sm_90, cuda:a100, cuda:sm_80,sm_90 or cpu:x86-64-v3."
+    )
+
+
+def describe_target(target: TargetSpec) -> TargetInfo:
+    if isinstance(target, CpuSpec):
+        return TargetInfo(target.label, "cpu", target.machine, cpu_features=target.features)
+    return TargetInfo(target.label, "cuda", platform.machine(), architectures=target.architectures)
+
+
+def _cpu_level(level: str) -> CpuSpec:
+    native = [name for name, spec in CPU_LEVELS.items() if spec.machine == platform.machine()]
+    if level not in CPU_LEVELS:
+        raise UsageError(f'unknown target "cpu:{level}".\nThe levels here are {", ".join(native)}.')
+    if level not in native:
+        raise MachineError(
+            f"cpu:{level} cannot be built on {platform.machine()}.\n"
+            f"Compile it on an {CPU_LEVELS[level].machine} machine."
+        )
+    return CPU_LEVELS[level]
+
+
+def _local_gpus(index: int | None) -> list[Gpu]:
+    chosen = [gpu for gpu in query_driver().gpus if index in (None, gpu.index)]
+    return [gpu for gpu in chosen if gpu.architecture >= OLDEST_ARCHITECTURE]
+
+
+def _for_gpus(gpus: list[Gpu]) -> CudaSpec:
+    if not gpus:
+        return WITHOUT_A_GPU
+    # A GPU newer than the compiler takes the latest code that the compiler knows.
+    architectures = {max(a for a in KNOWN_ARCHITECTURES if a <= gpu.architecture) for gpu in gpus}
+    return CudaSpec(tuple(sorted(architectures)), gpus[0].multiprocessors)
+
+
+def _named_gpus(listed: str) -> CudaSpec:
+    specs = [_named_gpu(part.strip()) for part in listed.split(",")]
+    architectures = {architecture for spec in specs for architecture in spec.architectures}
+    return CudaSpec(tuple(sorted(architectures)), specs[0].multiprocessors)
+
+
+def _named_gpu(name: str) -> CudaSpec:
+    if spec := NAMED_GPUS.get(re.sub(r"[-_ ]", "", name)):
+        return spec
+    if (found := re.fullmatch(r"sm_?(\d+)", name)) and int(found[1]) in KNOWN_ARCHITECTURES:
+        alike = (s for s in NAMED_GPUS.values() if s.architectures == (int(found[1]),))
+        return next(alike, CudaSpec((int(found[1]),)))
+    known = ", ".join([*(f"sm_{a}" for a in KNOWN_ARCHITECTURES), *NAMED_GPUS])
+    raise UsageError(f'unknown target "cuda:{name}".\nCUDA 13 builds for {known}.')

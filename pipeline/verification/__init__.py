@@ -1,0 +1,1 @@
+"""Compare a compiled model with onnxruntime. `checking` has the steps in order."""

@@ -1,0 +1,67 @@
+"""The inside of a worker process. `pipeline.workers` is the other end."""
+
+import contextlib
+import errno
+import importlib
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+
+from pipeline.errors import InternalError, MachineError, PipelineError
+
+
+def serve() -> None:
+    descriptor, preload = int(sys.argv[2]), sys.argv[3]
+    os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
+    threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
+    # tvm_ffi imports torch wherever it is installed: seconds lost, and real CUDA libraries loaded.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    if preload:
+        with contextlib.suppress(Exception):  # The first job will meet and report the same error.
+            importlib.import_module(preload)
+    while True:
+        try:
+            request = connection.recv()
+        except EOFError:
+            return
+        connection.send(_answer(connection, *request))
+
+
+def _answer(
+    connection: Connection, job: str, arguments: tuple[object, ...], stage: str
+) -> tuple[str, object]:
+    def progress(step: str) -> None:
+        nonlocal stage
+        stage = step
+        connection.send(("progress", step))
+
+    try:
+        module, function = job.split(":")
+        return "result", getattr(importlib.import_module(module), function)(progress, *arguments)
+    except Exception as error:
+        reported = _as_ours(error, stage)
+        reported.add_note(f"In the worker process:\n{traceback.format_exc()}")
+        return "error", reported
+
+
+def _as_ours(error: Exception, stage: str) -> PipelineError:
+    if isinstance(error, PipelineError):
+        return error
+    if isinstance(error, MemoryError):
+        return MachineError(f"out of memory while {stage}.\nFree some, or use a larger machine.")
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return MachineError(f"the disk filled up while {stage}.\nFree some space, or set TMPDIR.")
+    summary = (str(error).strip().splitlines() or [""])[0][:500]
+    return InternalError(f"failed while {stage}: {type(error).__name__}: {summary}")
+
+
+def _exit_with_parent(parent: int) -> None:
+    """A parent that was killed outright cannot stop us, and a job may run for hours."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""Relax to a native library. `targets.build` has the passes in order."""

@@ -1,0 +1,136 @@
+"""The passes from an imported Relax module to a library and its weights, in order."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import tvm
+from tvm import relax, tirx
+
+from targets.backend import Backend
+from targets.cpu.backend import CpuBackend
+from targets.cpu.spec import CpuSpec
+from targets.cuda.backend import CudaBackend
+from targets.emitting import emit
+from targets.legalize import legalize_operators
+from targets.lowering import Lowered, lower_to_kernels
+from targets.products import BuildOptions, Built, BuiltKernel
+from targets.provenance import (
+    Origins,
+    all_bindings,
+    called_function,
+    merged,
+    origins_after_fusion,
+    spread_origins,
+)
+from targets.weights import extract_weights
+
+
+def build(
+    module: tvm.IRModule,
+    origins: Origins,
+    options: BuildOptions,
+    folder: Path,
+    announce: Callable[[str], None],
+) -> Built:
+    """Build `module` into `folder`. `announce` hears of each stage as it starts."""
+    backend: Backend
+    if isinstance(options.target, CpuSpec):
+        backend = CpuBackend(options.target, options)
+    else:
+        backend = CudaBackend(options.target, options)
+    emit(options.emit, "2-imported.relax.py", module.script)
+
+    announce("constructing kernels")
+    lowered = Lowered(module, origins, {})
+    if options.uses_own_kernels:
+        lowered = lower_to_kernels(module, origins, backend.kernels)
+    with backend.tvm_target:
+        module, origins = _legalized(lowered.module, lowered.origins)
+        if options.fuses:
+            module, origins = _fused(module, origins)
+        module = relax.transform.RewriteDataflowReshape()(module)
+        module = relax.transform.DeadCodeElimination()(module)
+        kernels = _kernel_table(module, origins, lowered.flops)
+        module, weights = extract_weights(module, folder / "weights.bin")
+        module = backend.schedule_generic(module)
+    emit(options.emit, "3-lowered.relax.py", module["main"].script)
+    emit(options.emit, "4-kernels.tir.py", lambda: _kernel_text(module))
+
+    announce(f"generating code for {options.target.label}")
+    with backend.tvm_target:
+        module = _to_virtual_machine(module)
+    backend.write_library(module, folder / "library.so")
+    return Built(
+        library=folder / "library.so",
+        weights_file=folder / "weights.bin",
+        weights=tuple(weights),
+        kernels=tuple(map(backend.with_resources, kernels)),
+        tool_versions=backend.tool_versions(),
+    )
+
+
+def _legalized(module: tvm.IRModule, origins: Origins) -> tuple[tvm.IRModule, Origins]:
+    """Turn each remaining operator into a call of a TIR function."""
+    passes = [
+        relax.backend.DispatchSortScan(),
+        legalize_operators(),
+        relax.transform.AnnotateTIROpPattern(),
+        relax.transform.FoldConstant(),
+    ]
+    module = tvm.transform.Sequential(passes)(module)
+    return module, spread_origins(module["main"], origins)
+
+
+def _fused(module: tvm.IRModule, origins: Origins) -> tuple[tvm.IRModule, Origins]:
+    grouped = relax.transform.FuseOps()(module)
+    origins = spread_origins(grouped["main"], origins_after_fusion(module, grouped, origins))
+    return relax.transform.FuseTIR()(grouped), origins
+
+
+def _to_virtual_machine(module: tvm.IRModule) -> tvm.IRModule:
+    passes = [
+        relax.transform.ToNonDataflow(),
+        relax.transform.RemovePurityChecking(),
+        relax.transform.CallTIRRewrite(),
+        relax.transform.StaticPlanBlockMemory(),
+        relax.transform.LowerAllocTensor(),
+        relax.transform.KillAfterLastUse(),
+        relax.transform.LowerRuntimeBuiltin(),
+        relax.transform.ComputePrimValue(),
+        relax.transform.VMShapeLower(),
+        relax.transform.AttachGlobalSymbol(),
+    ]
+    return tvm.transform.Sequential(passes)(module)
+
+
+def _kernel_table(
+    module: tvm.IRModule, origins: Origins, own_flops: dict[str, int | None]
+) -> list[BuiltKernel]:
+    calls: dict[str, list[tuple[str, ...]]] = defaultdict(list)
+    for binding in all_bindings(module["main"]):
+        if name := called_function(binding.value):
+            calls[name].append(origins.get(binding.var, ()))
+    table = []
+    for name, nodes in calls.items():
+        flops = own_flops[name] if name in own_flops else _estimated_flops(module[name])
+        total = None if flops is None else flops * len(nodes)
+        origin = "rule" if name in own_flops else "generic"
+        table.append(BuiltKernel(name, merged(nodes), origin, len(nodes), total))
+    return table
+
+
+def _estimated_flops(function: tirx.PrimFunc) -> int | None:
+    for parameter in function.params:
+        shape = getattr(parameter, "shape", None)
+        if shape is None or not all(isinstance(size, tirx.IntImm) for size in shape):
+            return None
+    try:
+        return int(tvm.s_tir.analysis.estimate_tir_flops(tvm.IRModule({"main": function})))
+    except (RuntimeError, TypeError, ValueError):  # It declines loops of unknown length.
+        return None
+
+
+def _kernel_text(module: tvm.IRModule) -> str:
+    functions = {name: f for name, f in module.functions_items() if isinstance(f, tirx.PrimFunc)}
+    return str(tvm.IRModule(functions).script())

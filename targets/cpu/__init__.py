@@ -1,0 +1,1 @@
+"""Kernels and toolchain for x86-64 and aarch64 processors."""

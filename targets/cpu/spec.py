@@ -1,0 +1,75 @@
+"""What the kernel rules need to know about a processor."""
+
+import dataclasses
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.errors import MachineError
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class CpuSpec:
+    """An instruction set level and the caches to plan for. `features` are /proc/cpuinfo flags."""
+
+    name: str
+    machine: str
+    features: tuple[str, ...]
+    lanes: int
+    vector_registers: int
+    l1_bytes: int = 32 * KIB
+    l2_bytes: int = 512 * KIB
+
+    @property
+    def label(self) -> str:
+        return f"cpu:{self.name}"
+
+
+_V2 = ("cx16", "popcnt", "sse4_1", "sse4_2", "ssse3")
+_V3 = (*_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe")
+_V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+
+# Levels, not processor models: a virtual machine may hide instructions that its model has.
+# The best of each family comes first.
+CPU_LEVELS = {
+    spec.name: spec
+    for spec in (
+        CpuSpec("x86-64-v4", "x86_64", _V4, lanes=16, vector_registers=32, l2_bytes=1024 * KIB),
+        CpuSpec("x86-64-v3", "x86_64", _V3, lanes=8, vector_registers=16),
+        CpuSpec("x86-64-v2", "x86_64", _V2, lanes=4, vector_registers=16, l2_bytes=256 * KIB),
+        CpuSpec("armv8-a", "aarch64", (), lanes=4, vector_registers=32, l1_bytes=64 * KIB),
+    )
+}
+
+
+def best_level(machine: str, features: frozenset[str]) -> CpuSpec:
+    for spec in CPU_LEVELS.values():
+        if spec.machine == machine and features.issuperset(spec.features):
+            return spec
+    raise MachineError(
+        f"this {machine} processor is not supported.\n"
+        "Build on an aarch64 machine, or on an x86-64 one that has SSE4.2."
+    )
+
+
+def local_cpu(features: frozenset[str]) -> CpuSpec:
+    """This machine's level, with its own cache sizes where the kernel reports them."""
+    spec = best_level(platform.machine(), features)
+    sizes = _data_cache_sizes()
+    return dataclasses.replace(
+        spec, l1_bytes=sizes.get(1, spec.l1_bytes), l2_bytes=sizes.get(2, spec.l2_bytes)
+    )
+
+
+def _data_cache_sizes() -> dict[int, int]:
+    sizes = {}
+    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            level, kind, size = ((cache / f).read_text().strip() for f in ("level", "type", "size"))
+            if kind != "Instruction" and (kibibytes := int(size.removesuffix("K"))):
+                sizes[int(level)] = kibibytes * KIB
+        except (OSError, ValueError):
+            continue
+    return sizes

@@ -1,0 +1,173 @@
+// The thread pool that is linked into every CPU library, in place of TVM's.
+//
+// TVM's pool belongs to the calling thread, ignores a request for more threads, and pins its caller
+// to one core. This one belongs to a model, and leaves affinity alone.
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <climits>
+#include <cstdint>
+#include <vector>
+
+namespace {
+
+// As in TVM's c_backend_api.h.
+struct ParallelEnvironment {
+  void* sync_handle;
+  int32_t task_count;
+};
+using Task = int (*)(int index, ParallelEnvironment* environment, void* closure);
+
+// Threads claim tasks one at a time, so one that is descheduled holds up only a small share.
+constexpr int kTasksPerThread = 8;
+// Long enough to bridge the gap between two kernels, short enough to leave an idle core free.
+constexpr int64_t kSpinNanoseconds = 200'000;
+
+int64_t Now() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * int64_t{1'000'000'000} + time.tv_nsec;
+}
+
+void Relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#else
+  asm volatile("yield");
+#endif
+}
+
+// A counter that threads can wait on: they spin briefly, and then sleep.
+class Signal {
+ public:
+  uint32_t Read() const { return value_.load(); }
+
+  void Advance() {
+    value_.fetch_add(1);
+    if (sleepers_.load() > 0) syscall(SYS_futex, &value_, FUTEX_WAKE_PRIVATE, INT_MAX, 0, 0, 0);
+  }
+
+  void WaitPast(uint32_t seen) {
+    const int64_t deadline = Now() + kSpinNanoseconds;
+    do {
+      for (int i = 0; i < 32; i++) {
+        if (Read() != seen) return;
+        Relax();
+      }
+    } while (Now() < deadline);
+    sleepers_.fetch_add(1);
+    while (Read() == seen) syscall(SYS_futex, &value_, FUTEX_WAIT_PRIVATE, seen, 0, 0, 0);
+    sleepers_.fetch_sub(1);
+  }
+
+ private:
+  alignas(64) std::atomic<uint32_t> value_{0};
+  std::atomic<int> sleepers_{0};
+};
+
+int RunAlone(Task task, void* closure) {
+  ParallelEnvironment environment{nullptr, 1};
+  return task(0, &environment, closure);
+}
+
+class Pool {
+ public:
+  explicit Pool(int threads) {
+    // Signals are the application's; its own threads should receive them.
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    for (int i = 1; i < threads; i++) {
+      pthread_t worker;
+      if (pthread_create(&worker, nullptr, Serve, this) != 0) break;
+      pthread_setname_np(worker, "tvm-pipeline");
+      workers_.push_back(worker);
+    }
+    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+  }
+
+  ~Pool() {
+    if (getpid() != owner_) return;  // A forked child has none of the workers.
+    stopping_ = true;
+    posted_.Advance();
+    for (pthread_t worker : workers_) pthread_join(worker, nullptr);
+  }
+
+  int Launch(Task task, void* closure) {
+    // A concurrent call on the same model already has a thread of its own: the caller's.
+    if (workers_.empty() || busy_.exchange(true)) return RunAlone(task, closure);
+    task_ = task;
+    closure_ = closure;
+    task_count_ = kTasksPerThread * (static_cast<int>(workers_.size()) + 1);
+    failed_ = false;
+    unfinished_ = task_count_;
+    const uint32_t launches = finished_.Read();
+    unclaimed_ = task_count_;
+    posted_.Advance();
+    RunTasks();
+    finished_.WaitPast(launches);
+    // An error is recorded in the thread that met it. Meet it again here, where it can be read.
+    const int status = failed_ ? RunAlone(task, closure) : 0;
+    busy_ = false;
+    return status;
+  }
+
+ private:
+  static void* Serve(void* self) {
+    auto* pool = static_cast<Pool*>(self);
+    for (;;) {
+      const uint32_t seen = pool->posted_.Read();
+      if (pool->stopping_) return nullptr;
+      pool->RunTasks();
+      pool->posted_.WaitPast(seen);
+    }
+  }
+
+  // A claimed task keeps its launch from finishing, so the job's fields are stable while it runs.
+  void RunTasks() {
+    for (int left = unclaimed_; left > 0;) {
+      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+      ParallelEnvironment environment{nullptr, task_count_};
+      if (task_(task_count_ - left, &environment, closure_) != 0) failed_ = true;
+      if (unfinished_.fetch_sub(1) == 1) finished_.Advance();
+      left = unclaimed_;
+    }
+  }
+
+  const pid_t owner_ = getpid();
+  std::vector<pthread_t> workers_;
+  Task task_ = nullptr;
+  void* closure_ = nullptr;
+  int task_count_ = 0;
+  std::atomic<bool> busy_{false}, stopping_{false}, failed_{false};
+  alignas(64) std::atomic<int> unclaimed_{0};
+  std::atomic<int> unfinished_{0};
+  Signal posted_, finished_;
+};
+
+thread_local Pool* current_pool = nullptr;
+
+int Launch(Task task, void* closure, int /*requested_tasks*/) {
+  return current_pool ? current_pool->Launch(task, closure) : RunAlone(task, closure);
+}
+
+}  // namespace
+
+extern "C" {
+
+// Kernels launch through this pointer. It is hidden, so that TVM's loader cannot overwrite it.
+__attribute__((visibility("hidden"))) int (*__TVMBackendParallelLaunch)(Task, void*, int) = Launch;
+
+void* tvmp_pool_create(int threads) { return new Pool(threads); }
+
+void tvmp_pool_destroy(void* pool) { delete static_cast<Pool*>(pool); }
+
+// Chooses the pool for the calling thread's next calls. With none, they use that thread alone.
+void tvmp_pool_use(void* pool) { current_pool = static_cast<Pool*>(pool); }
+}

@@ -1,0 +1,261 @@
+"""3x3 convolution by Winograd's algorithm: up to five times fewer multiplications.
+
+The image is cut into tiles. Each is transformed, then one matrix product per position in the tile
+sums over the channels, and the results are transformed back.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from targets.convolution import ConvKernel, ConvShape, ConvTask, ceil_div, round_up
+from targets.cpu.microkernel import ChannelVectors, RegisterTile, choose_tile, multiply_tile
+from targets.cpu.spec import CpuSpec
+from targets.cpu.tensors import ResultWriter, channels_last_copy
+from targets.cpu.vectors import Vectors, prefetch
+from targets.cpu.winograd_transforms import OUTPUT_SIZES, WinogradTransforms
+from targets.epilogue import Expr
+from targets.loops import ConvBuffers, conv_function, when
+from targets.views import CHANNEL
+
+CACHE_LINE_FLOATS = 16
+# With fewer blocks than this, threads share each block's steps instead of taking a block each.
+MIN_BLOCKS_TO_SPREAD = 8
+
+
+@dataclass(frozen=True)
+class WinogradPlan:
+    """Tiles of `outputs` squared pixels, taken through all three steps `block` at a time."""
+
+    outputs: int
+    tile: RegisterTile
+    block: int
+    threads_share_block: bool
+
+
+def plan_winograd(shape: ConvShape, cpu: CpuSpec) -> WinogradPlan | None:
+    """None where the shape does not qualify, or the direct kernel is faster."""
+    windows = {(w.taps, w.stride, w.dilation) for w in (shape.rows, shape.columns)}
+    if windows != {(3, 1, 1)} or shape.groups != 1 or shape.channels < cpu.lanes:
+        return None
+    outputs = min((0, *OUTPUT_SIZES), key=lambda size: _estimated_cycles(shape, cpu, size))
+    if outputs == 0:
+        return None
+    tiles = _tile_count(shape, outputs)
+    tile = choose_tile(cpu, tiles, shape.filters)
+    tile_bytes = 4 * (outputs + 2) ** 2 * max(shape.channels, shape.filters)
+    block = (
+        max(2, int(cpu.l2_bytes * float(os.environ.get("FR", 0.5))) // (tile_bytes * tile.rows))
+        * tile.rows
+    )
+    if tiles >= MIN_BLOCKS_TO_SPREAD * block:
+        return WinogradPlan(outputs, tile, block, threads_share_block=False)
+    return WinogradPlan(outputs, tile, round_up(tiles, tile.rows), threads_share_block=True)
+
+
+def _tile_count(shape: ConvShape, outputs: int) -> int:
+    per_image = ceil_div(shape.rows.outputs, outputs) * ceil_div(shape.columns.outputs, outputs)
+    return (shape.batch or 1) * per_image
+
+
+def _estimated_cycles(shape: ConvShape, cpu: CpuSpec, outputs: int) -> float:
+    """`outputs` 0 is the direct kernel. Larger tiles save arithmetic but inflate the weights."""
+    weight_vectors = shape.channels * ceil_div(shape.filters, cpu.lanes)
+    # Two multiply-adds a cycle, or about four bytes of weights a cycle from memory.
+    loading = cpu.lanes
+
+    if outputs == 0:
+        return 9 * weight_vectors * max((shape.batch or 1) * shape.image_pixels / 2, loading)
+    tiles = _tile_count(shape, outputs)
+    transformed = ceil_div(shape.channels, cpu.lanes) + ceil_div(shape.filters, cpu.lanes)
+    return (outputs + 2) ** 2 * (weight_vectors * max(tiles / 2, loading) + 4 * tiles * transformed)
+
+
+def winograd_kernel(task: ConvTask, plan: WinogradPlan, cpu: CpuSpec) -> ConvKernel:
+    kernel = _WinogradKernel(task, plan, Vectors(cpu.lanes))
+    function = conv_function(task, kernel.weight_count, kernel.emit)
+    return ConvKernel("winograd_conv", function, kernel.pack)
+
+
+@dataclass(frozen=True)
+class _Matrices:
+    """One [tiles, width] matrix for each position, `pitch` floats apart."""
+
+    buffer: Expr
+    start: int
+    pitch: int
+    width: int
+
+    def at(self, position: Expr, tile: Expr, column: Expr) -> Expr:
+        return self.start + position * self.pitch + tile * self.width + column
+
+
+class _WinogradKernel:
+    def __init__(self, task: ConvTask, plan: WinogradPlan, vectors: Vectors) -> None:
+        self._task, self._shape, self._plan, self._vectors = task, task.shape, plan, vectors
+        self._transforms = WinogradTransforms(plan.outputs, vectors)
+        self._side = self._transforms.inputs
+        self._channels = ChannelVectors(task.shape.channels, vectors.lanes)
+        self._filters = ChannelVectors(task.shape.filters, vectors.lanes)
+        self._panels = ceil_div(self._filters.count, plan.tile.vectors)
+        self._panel_size = task.shape.channels * plan.tile.vectors * vectors.lanes
+        self._across = ceil_div(task.shape.columns.outputs, plan.outputs)
+        self._down = ceil_div(task.shape.rows.outputs, plan.outputs)
+        self.weight_count = self._side**2 * self._panels * self._panel_size
+
+    def pack(self, weights: np.ndarray) -> np.ndarray:
+        return self._filters.pack(self._transforms.of_weights(weights), self._plan.tile.vectors)
+
+    def emit(self, buffers: ConvBuffers) -> None:
+        self._buffers = buffers
+        self._writer = ResultWriter(self._task, buffers, self._vectors)
+        self._source, self._placement = buffers.source, self._task.source.placement
+        if self._placement.stride(CHANNEL) != 1:
+            self._source, self._placement = channels_last_copy(self._task, buffers, padded=False)
+        self._tiles = buffers.batch * self._down * self._across
+        plan = self._plan
+        outer, inner = (
+            (T.serial, T.parallel) if plan.threads_share_block else (T.parallel, T.serial)
+        )
+        with outer((self._tiles + plan.block - 1) // plan.block) as block:
+            self._emit_block(T.bind(block * plan.block), inner)
+
+    def _emit_block(self, first_tile: Expr, loop: Callable[[int], Expr]) -> None:
+        plan, positions = self._plan, self._side**2
+        widths = self._shape.channels, self._panels * plan.tile.vectors * self._vectors.lanes
+        # An odd number of cache lines, so that the matrices fall into different cache sets.
+        pitch = (ceil_div(plan.block * max(widths), CACHE_LINE_FLOATS) | 1) * CACHE_LINE_FLOATS
+        # On one thread, each product can overwrite the input of the one before it.
+        lead = positions if plan.threads_share_block else 1
+        work = T.alloc_buffer(((positions + lead) * pitch,))
+        inputs = _Matrices(work, lead * pitch, pitch, widths[0])
+        products = _Matrices(work, 0, pitch, widths[1])
+
+        with loop(plan.block) as tile:
+            # Tiles past the last repeat it: stale memory could hold slow subnormal numbers.
+            self._transform_input(
+                T.bind(tirx.min(first_tile + tile, self._tiles - 1)), tile, inputs
+            )
+        with loop(positions) as position:
+            self._multiply(position, inputs, products)
+        with loop(plan.block) as tile, when(first_tile + tile < self._tiles):
+            self._transform_output(T.bind(first_tile + tile), tile, products)
+
+    def _corner(self, index: Expr) -> tuple[Expr, Expr, Expr]:
+        """The image of a tile, and its first output row and column."""
+        line, size = index // self._across, self._plan.outputs
+        row, column = line % self._down * size, index % self._across * size
+        return T.bind(line // self._down), T.bind(row), T.bind(column)
+
+    def _scratch(self, cover: ChannelVectors) -> tuple[Expr, Callable[[Expr, Expr, Expr], Expr]]:
+        """A buffer for a half-transformed tile, and the offset of (row, column, vector) in it."""
+        lanes = self._vectors.lanes
+        pitch = (ceil_div(cover.count * lanes, CACHE_LINE_FLOATS) | 1) * CACHE_LINE_FLOATS
+        buffer = T.alloc_buffer((self._side**2 * pitch,))
+        return buffer, lambda i, j, v: (i * self._side + j) * pitch + v * lanes
+
+    def _transform_input(self, index: Expr, tile: Expr, inputs: _Matrices) -> None:
+        shape, vectors, side, cover = self._shape, self._vectors, self._side, self._channels
+        image, top, left = self._corner(index)
+        top, left = T.bind(top - shape.rows.pad_before), T.bind(left - shape.columns.pad_before)
+        scratch, at = self._scratch(cover)
+
+        def down_the_columns(at_border: bool) -> None:
+            with T.serial(side) as j:
+                reads = [
+                    self._pixel_reader(image, top + i, left + j, at_border) for i in range(side)
+                ]
+                with T.serial(cover.count) as v:
+                    column = [T.bind(read(cover.start(v))) for read in reads]
+                    for i, value in enumerate(self._transforms.of_input(column)):
+                        vectors.store(scratch, at(i, j, v), value)
+
+        fits = top + side <= shape.rows.size, left + side <= shape.columns.size
+        with T.If(tirx.all(top >= 0, left >= 0, *fits)):
+            with T.Then():
+                down_the_columns(at_border=False)
+            with T.Else():
+                down_the_columns(at_border=True)
+        with T.serial(side) as i, T.serial(cover.count) as v:
+            row = [T.bind(vectors.load(scratch, at(i, j, v))) for j in range(side)]
+            for j, value in enumerate(self._transforms.of_input(row)):
+                vectors.store(inputs.buffer, inputs.at(i * side + j, tile, cover.start(v)), value)
+
+    def _pixel_reader(
+        self, image: Expr, y: Expr, x: Expr, at_border: bool
+    ) -> Callable[[Expr], Expr]:
+        """A function from a channel to the vector there, which is zero outside the image."""
+        vectors, source = self._vectors, self._source
+        if not at_border:
+            start = self._placement.pixel_offset(image, y, x)
+            return lambda channel: vectors.load(source, start + channel)
+        near_y = T.bind(tirx.max(tirx.min(y, self._shape.rows.size - 1), 0))
+        near_x = T.bind(tirx.max(tirx.min(x, self._shape.columns.size - 1), 0))
+        inside = T.bind(tirx.all(near_y == y, near_x == x))
+        start = self._placement.pixel_offset(image, near_y, near_x)
+        return lambda channel: tirx.Select(
+            inside, T.bind(vectors.load(source, start + channel)), vectors.constant(0)
+        )
+
+    def _multiply(self, position: Expr, inputs: _Matrices, products: _Matrices) -> None:
+        tile, vectors, weights = self._plan.tile, self._vectors, self._buffers.weights
+        row_groups = self._plan.block // tile.rows
+        with T.serial(self._panels) as panel, T.serial(row_groups) as group:
+            start = T.bind((position * self._panels + panel) * self._panel_size)
+
+            def input_at(row: int, _run: Expr, step: Expr) -> Expr:
+                return inputs.buffer[inputs.at(position, group * tile.rows + row, step)]
+
+            def fetch_next_panel(iteration: Expr, iterations: int) -> None:
+                # Each weight is used only a few times, too few to hide the wait for it.
+                share = ceil_div(self._panel_size, row_groups * iterations)
+                for line in range(0, share, CACHE_LINE_FLOATS):
+                    step = group * iterations + iteration
+                    prefetch(weights, start + self._panel_size + step * share + line)
+
+            depth = (1, self._shape.channels)
+            sums = multiply_tile(vectors, tile, depth, input_at, weights, start, fetch_next_panel)
+            for row, row_sums in enumerate(sums):
+                for v, value in enumerate(row_sums):
+                    column = (panel * tile.vectors + v) * vectors.lanes
+                    at = products.at(position, group * tile.rows + row, column)
+                    vectors.store(products.buffer, at, value)
+
+    def _transform_output(self, index: Expr, tile: Expr, products: _Matrices) -> None:
+        shape, vectors, side, cover = self._shape, self._vectors, self._side, self._filters
+        size = self._plan.outputs
+        image, top, left = self._corner(index)
+        scratch, at = self._scratch(cover)
+        with T.serial(side) as i, T.serial(cover.count) as v:
+            offsets = [products.at(i * side + j, tile, v * vectors.lanes) for j in range(side)]
+            row = [T.bind(vectors.load(products.buffer, offset)) for offset in offsets]
+            for j, value in enumerate(self._transforms.of_output(row)):
+                vectors.store(scratch, at(i, j, v), value)
+
+        def finished_column(j: Expr, v: Expr) -> list[Expr]:
+            column = [T.bind(vectors.load(scratch, at(i, j, v))) for i in range(side)]
+            return self._transforms.of_output(column)
+
+        height, width = (
+            T.bind(tirx.min(size, window.outputs - start))
+            for window, start in ((shape.rows, top), (shape.columns, left))
+        )
+        if self._writer.is_brief:
+            with T.serial(width) as j, T.serial(cover.count) as v:
+                for i, value in enumerate(finished_column(j, v)):
+                    with when(i == 0 or i < height):
+                        pixel = self._writer.pixel(image, top + i, left + j)
+                        self._writer.write(value, pixel, cover.start(v))
+            return
+        with T.serial(width) as j, T.serial(cover.count) as v:
+            for i, value in enumerate(finished_column(j, v)):
+                vectors.store(scratch, at(i, j, v), value)
+        with T.serial(cover.count) as v:
+            channel = T.bind(cover.start(v))
+            with T.serial(height) as i, T.serial(width) as j:
+                pixel = self._writer.pixel(image, top + i, left + j)
+                self._writer.write(vectors.load(scratch, at(i, j, v)), pixel, channel)

@@ -1,0 +1,1 @@
+"""Kernels and toolchain for NVIDIA GPUs."""

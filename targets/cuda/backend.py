@@ -1,0 +1,91 @@
+"""The CUDA target: which kernels it has, and how the library is made."""
+
+import dataclasses
+import platform
+import re
+from pathlib import Path
+
+import tvm
+from tvm import tirx
+from tvm.s_tir import dlight
+
+from pipeline.errors import InternalError
+from targets.convolution import ConvKernel, ConvTask, KernelLibrary
+from targets.cuda.driverless import enable_cuda_builds
+from targets.cuda.nvrtc import KernelResources, compile_fatbin, nvrtc_version
+from targets.cuda.spec import CudaSpec
+from targets.cuda.tiled_conv import tiled_conv_kernel
+from targets.cuda.tiling import choose_tiling
+from targets.emitting import emit
+from targets.codegen import generate_code, link_library
+from targets.products import BuildOptions, BuiltKernel
+
+
+class CudaBackend:
+    def __init__(self, gpu: CudaSpec, options: BuildOptions) -> None:
+        self._gpu, self._options = gpu, options
+        self._resources: dict[str, KernelResources] = {}
+        # The host code only launches kernels, so it asks nothing of the processor.
+        host = {"kind": "llvm", "mtriple": f"{platform.machine()}-linux-gnu"}
+        device = {
+            "kind": "cuda",
+            "arch": f"sm_{gpu.architectures[0]}",
+            "max_shared_memory_per_block": gpu.shared_bytes_per_block,
+        }
+        self.tvm_target = tvm.target.Target(device, host=host)
+        self.kernels = KernelLibrary(
+            accepts=lambda shape: choose_tiling(shape, gpu) is not None,
+            build=self._convolution,
+            prefers_channels_last=False,
+            takes_matrix_products=False,
+        )
+
+    def _convolution(self, task: ConvTask) -> ConvKernel:
+        tiling = choose_tiling(task.shape, self._gpu)
+        assert tiling is not None
+        return tiled_conv_kernel(task, tiling)
+
+    def schedule_generic(self, module: tvm.IRModule) -> tvm.IRModule:
+        module = module.clone()
+        for name, function in module.functions_items():
+            if isinstance(function, tirx.PrimFunc):
+                # TVM's tensor-core schedule accumulates in fp16, which loses long sums.
+                module[name] = function.with_attr("dlight.do_not_tensorize", True)
+        gpu = dlight.gpu
+        rules = gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()
+        return dlight.ApplyDefaultSchedule(*rules)(module)
+
+    def write_library(self, module: tvm.IRModule, path: Path) -> None:
+        enable_cuda_builds()
+        tvm.register_global_func("tvm_callback_cuda_compile", self._compile, override=True)
+        executable = generate_code(module, self.tvm_target)
+        if _has_device_code(executable.mod) and not self._resources:
+            raise InternalError(
+                "TVM did not compile the CUDA kernels; their source is never shipped."
+            )
+        link_library(executable, path)
+
+    def _compile(self, source: str) -> bytearray:
+        emit(self._options.emit, "5-kernels.cu", lambda: source)
+        fatbin = compile_fatbin(source, self._gpu.architectures)
+        emit(self._options.emit, "6-kernels.ptx", lambda: fatbin.ptx)
+        self._resources.update(fatbin.resources)
+        return bytearray(fatbin.image)
+
+    def with_resources(self, kernel: BuiltKernel) -> BuiltKernel:
+        # TVM makes one device function, with a numbered suffix, for each launch in a TIR function.
+        pattern = re.compile(re.escape(kernel.name) + r"_kernel(_\d+)?")
+        parts = [found for name, found in self._resources.items() if pattern.fullmatch(name)]
+        return dataclasses.replace(
+            kernel,
+            launches=len(parts) * kernel.calls,
+            registers=max((part.registers for part in parts), default=0),
+            spill_bytes=sum(part.spill_bytes for part in parts),
+        )
+
+    def tool_versions(self) -> dict[str, str]:
+        return {"nvrtc": nvrtc_version()}
+
+
+def _has_device_code(module: tvm.runtime.Module) -> bool:
+    return module.kind == "cuda" or any(_has_device_code(part) for part in module.imports)

@@ -1,0 +1,5 @@
+"""A stand-in CUDA driver that runs PTX on the CPU. It checks results, and says nothing of speed.
+
+`environment` puts the driver (`native/`) in front of a process. When that process loads a module,
+the driver calls `jit`, which translates the module's PTX to C++ and compiles it.
+"""

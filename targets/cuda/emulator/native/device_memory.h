@@ -1,0 +1,59 @@
+// Global memory. Each allocation is a mapping of its own, between inaccessible gaps.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstring>
+#include <map>
+
+#include "kernel.h"
+
+// As floats these bytes are NaN, so a read of unwritten memory shows in the results.
+constexpr int kUnwritten = 0xff;
+
+class DeviceMemory {
+ public:
+  // Null when the device, or the host, is out of memory.
+  void* Allocate(int device, size_t size, size_t capacity) {
+    if (size > capacity - used_[device]) return nullptr;
+    void* mapping = mmap(nullptr, size + 2 * kGap, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED) return nullptr;
+    char* start = static_cast<char*>(mapping) + kGap;
+    if (mprotect(start, size, PROT_READ | PROT_WRITE) != 0) {
+      munmap(mapping, size + 2 * kGap);
+      return nullptr;
+    }
+    allocations_[reinterpret_cast<u64>(start)] = {size, device};
+    used_[device] += size;
+    return memset(start, kUnwritten, size);
+  }
+
+  bool Free(void* start) {
+    const auto found = allocations_.find(reinterpret_cast<u64>(start));
+    if (found == allocations_.end()) return false;
+    munmap(static_cast<char*>(start) - kGap, found->second.size + 2 * kGap);
+    used_[found->second.device] -= found->second.size;
+    allocations_.erase(found);
+    return true;
+  }
+
+  // The allocation on `device` that holds `address`, or an empty range.
+  Range Find(int device, u64 address) const {
+    auto found = allocations_.upper_bound(address);
+    if (found == allocations_.begin()) return {};
+    --found;
+    if (found->second.device != device || address - found->first >= found->second.size) return {};
+    return {found->first, found->second.size};
+  }
+
+  size_t Used(int device) { return used_[device]; }
+
+ private:
+  static constexpr size_t kGap = size_t{16} << 20;
+  struct Allocation {
+    size_t size;
+    int device;
+  };
+  std::map<u64, Allocation> allocations_;
+  std::map<int, size_t> used_;
+};

@@ -1,0 +1,104 @@
+// Takes the PTX out of a module's image, has it compiled for the CPU, and loads its kernels.
+#pragma once
+
+#include <dlfcn.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <string>
+
+#include "kernel.h"
+
+struct Function {
+  std::string name;
+  const Kernel* kernel;
+  u32 max_dynamic_shared;
+};
+
+using Module = std::map<std::string, Function>;
+
+// The image is a fatbin, or PTX text. Empty if there is no PTX that can be read.
+inline std::string FindPtx(const char* image) {
+  struct FatbinHeader {
+    u32 magic;
+    u16 version, header_size;
+    u64 size;
+  } header;
+  struct Entry {
+    u16 kind, version;
+    u32 header_size;
+    u64 size;
+  } entry;
+  constexpr u32 kFatbinMagic = 0xba55ed50;
+  constexpr u16 kPtx = 1;
+
+  const auto if_ptx = [](std::string text) {
+    return text.find(".target") != text.npos ? text : "";
+  };
+  memcpy(&header, image, sizeof header);
+  if (header.magic != kFatbinMagic) return if_ptx(image);
+  const char* const end = image + header.header_size + header.size;
+  for (const char* at = image + header.header_size; at < end;
+       at += entry.header_size + entry.size) {
+    memcpy(&entry, at, sizeof entry);
+    const char* text = at + entry.header_size;
+    if (entry.kind == kPtx) return if_ptx(std::string(text, strnlen(text, entry.size)));
+  }
+  return "";
+}
+
+inline int PtxArchitecture(const std::string& ptx) {
+  const size_t at = ptx.find("sm_", ptx.find(".target"));
+  return at == ptx.npos ? 0 : atoi(ptx.c_str() + at + 3);
+}
+
+// Runs jit.py on the PTX. `text` is replaced by its answer.
+inline bool RunJit(std::string& text, bool checked) {
+  const char* jit = getenv("TVM_PIPELINE_EMULATOR_JIT");
+  const char* folder = getenv("TMPDIR");
+  std::string path = std::string(folder && *folder ? folder : "/tmp") + "/ptx-XXXXXX";
+  const int file = jit ? mkstemp(path.data()) : -1;
+  if (file < 0) {
+    text =
+        jit ? "cannot create " + path : "start the program with `python -m targets.cuda.emulator`";
+    return false;
+  }
+  const std::string script = std::string(jit) + " \"$@\"";
+  const char* command[] = {
+      "sh", "-c", script.c_str(), "sh", checked ? "checked" : "plain", path.c_str(), nullptr};
+  pid_t child;
+  int status = -1;
+  if (write(file, text.data(), text.size()) == ssize_t(text.size()) &&
+      posix_spawn(&child, "/bin/sh", nullptr, nullptr, const_cast<char**>(command), environ) == 0) {
+    while (waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
+  }
+  std::string answer(lseek(file, 0, SEEK_END), '\0');
+  const bool answered =
+      pread(file, answer.data(), answer.size(), 0) >= 0 && (status == 0 || answer != text);
+  close(file);
+  unlink(path.c_str());
+  text = answered ? answer : "the PTX translator did not finish";
+  return answered && status == 0;
+}
+
+// Returns an error message, or an empty string.
+inline std::string LoadKernels(std::string ptx, bool checked, u32 shared_limit, Module& module) {
+  if (!RunJit(ptx, checked)) return ptx;
+  for (const char* name = ptx.data(); name < ptx.data() + ptx.size();) {
+    const char* path = name + strlen(name) + 1;
+    void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (!library) return dlerror();
+    const auto* kernel = static_cast<const Kernel*>(dlsym(library, "emulated_kernel"));
+    u32 used = 0;
+    for (u32 i = 0; i < kernel->shared_count; i++) used += kernel->shared_sizes[i];
+    if (used > shared_limit) return std::string(name) + " has too much static shared memory";
+    module[name] = {name, kernel, shared_limit - used};
+    name = path + strlen(path) + 1;
+  }
+  return "";
+}

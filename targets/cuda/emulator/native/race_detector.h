@@ -1,0 +1,57 @@
+// Finds shared-memory races: two threads reach one cell, at least one of them writing, with no
+// barrier between them.
+//
+// Between two block barriers, warps run one after another, and so do a warp's lanes between two
+// warp barriers. So the first reader of each period stands for all the rest.
+#pragma once
+
+#include <vector>
+
+#include "kernel.h"
+
+class RaceDetector {
+ public:
+  static constexpr int kNone = -1;
+
+  void Reset(size_t cells) {
+    cells_.assign(cells, Cell{});
+    now_ = block_since_ = 1;
+  }
+
+  void PassBlockBarrier() { block_since_ = ++now_; }
+  void PassWarpBarrier() { ++now_; }
+
+  // Each records an access, and returns the thread that it races with, or kNone.
+  int Read(size_t index, u32 thread) {
+    Cell& cell = cells_[index];
+    if (cell.block_reader.time < block_since_) cell.block_reader = {now_, thread};
+    if (cell.warp_reader.time < now_) cell.warp_reader = {now_, thread};
+    return Races(cell.writer, thread) ? cell.writer.thread : kNone;
+  }
+
+  // Threads that all store one value are harmless to each other, and common in TVM's own kernels.
+  int Write(size_t index, u32 thread, bool changes_value) {
+    Cell& cell = cells_[index];
+    if (Races(cell.block_reader, thread)) return cell.block_reader.thread;
+    if (Races(cell.warp_reader, thread)) return cell.warp_reader.thread;
+    if (changes_value && Races(cell.writer, thread)) return cell.writer.thread;
+    cell.writer = {now_, thread};
+    return kNone;
+  }
+
+ private:
+  struct Visit {
+    u32 time, thread;
+  };
+  struct Cell {
+    Visit writer, block_reader, warp_reader;
+  };
+
+  bool Races(Visit earlier, u32 thread) const {
+    if (earlier.time < block_since_ || earlier.thread == thread) return false;
+    return earlier.thread / 32 != thread / 32 || earlier.time == now_;
+  }
+
+  std::vector<Cell> cells_;
+  u32 now_ = 1, block_since_ = 1;
+};
