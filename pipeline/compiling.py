@@ -13,6 +13,7 @@ import onnx
 from frontends.loading import Source, clean_graph, load_source, reference_graph
 from frontends.normalize.shapes import Shape
 from pipeline.data.input_files import Examples, resolve_examples
+from pipeline.emulation import prepare_emulator
 from pipeline.errors import UsageError
 from pipeline.loading import open_model
 from pipeline.onnx_signature import tensor_spec
@@ -20,12 +21,14 @@ from pipeline.progress import Progress, silent
 from pipeline.runtime.artifact import Artifact, map_file
 from pipeline.runtime.devices import DeviceChoice
 from pipeline.runtime.files import replacing
+from pipeline.runtime.gpus import query_driver
 from pipeline.runtime.manifest import KernelInfo, Manifest, WeightInfo
 from pipeline.runtime.model import Model
 from pipeline.runtime.verdict import Verification
 from pipeline.target_names import describe_target, resolve_target
 from pipeline.verification.checking import DEFAULT_EMULATION_LIMIT, CheckOptions, check_artifact
 from pipeline.workers import Worker, borrowed_worker
+from targets.cuda.spec import CudaSpec
 from targets.products import BuildOptions
 from targets.toolchain import find_compiler
 
@@ -80,7 +83,10 @@ def compile(
                 if spec.name in (input_shapes or {})
             },
         }
-        artifact = _build(worker, original, clean_graph(reference), options, recorded, progress)
+        clean = clean_graph(reference)
+        if verify and isinstance(options.target, CudaSpec) and not query_driver().gpus:
+            prepare_emulator()
+        artifact = _build(worker, original, clean, options, recorded, progress)
     if verify:
         verification = check_artifact(artifact, reference, examples, check, progress)
         manifest = dataclasses.replace(artifact.manifest, verification=verification)

@@ -1,14 +1,17 @@
 """Run a CUDA artifact on the emulator, in a worker: its stand-in libraries stay out of the user's."""
 
+import contextlib
 import dataclasses
 import functools
 import tempfile
+import threading
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from pipeline.errors import PipelineError
 from pipeline.progress import Progress
 from pipeline.runtime.artifact import Artifact, read_artifact, write_artifact
 from pipeline.runtime.devices import DeviceChoice, Executor, native_executor
@@ -17,7 +20,18 @@ from pipeline.runtime.verdict import EmulatorCounts
 from pipeline.workers import borrowed_worker
 from targets.cuda.emulator.counters import take_counts
 from targets.cuda.emulator.environment import EmulatedGpu, emulator_environment
+from targets.cuda.emulator.native_code import build_driver
 from targets.cuda.spec import KNOWN_ARCHITECTURES
+
+
+def prepare_emulator() -> None:
+    """Compile the driver in the background, so that it is ready when the model is."""
+
+    def build() -> None:
+        with contextlib.suppress(PipelineError):  # Its first real use reports the same error.
+            build_driver()
+
+    threading.Thread(target=build).start()
 
 
 class EmulatedExecutor:

@@ -68,6 +68,11 @@ class ChannelVectors:
     def used_lanes(self) -> int:
         return min(self.channels, self.lanes)
 
+    @property
+    def overlap(self) -> int:
+        """How many of the last vector's channels its neighbour has too."""
+        return -self.channels % self.used_lanes
+
     def start(self, vector: Expr, may_exceed: bool = False) -> Expr:
         """The first channel of a vector. With `may_exceed`, those past the last repeat it."""
         if self.channels % self.lanes == 0 and not may_exceed:

@@ -79,7 +79,8 @@ class ResultWriter:
         )
         return Pixel(result, operands)
 
-    def write(self, value: Expr, pixel: Pixel, channel: Expr) -> None:
+    def write(self, value: Expr, pixel: Pixel, channel: Expr, first_lane: int = 0) -> None:
+        """Lanes before `first_lane` are already written, and are skipped where that saves work."""
         task, vectors = self._task, self._vectors
         operands = [
             T.bind(self._gather(buffer, stored.placement, offset, channel))
@@ -92,7 +93,7 @@ class ResultWriter:
         if self._is_contiguous(placement):
             vectors.store(result, pixel.result + channel, value)
             return
-        for lane in range(self._used_lanes):
+        for lane in range(first_lane, self._used_lanes):
             at = pixel.result + placement.offset(CHANNEL, channel + lane)
             T.buffer_store(result, tirx.Shuffle([value], [lane]), [at])
 

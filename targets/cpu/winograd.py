@@ -4,7 +4,6 @@ The image is cut into tiles. Each is transformed, then one matrix product per po
 sums over the channels, and the results are transformed back.
 """
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,7 +19,7 @@ from targets.cpu.vectors import Vectors, prefetch
 from targets.cpu.winograd_transforms import OUTPUT_SIZES, WinogradTransforms
 from targets.epilogue import Expr
 from targets.loops import ConvBuffers, conv_function, when
-from targets.views import CHANNEL
+from targets.views import CHANNEL, COLUMN, ROW, Placement
 
 CACHE_LINE_FLOATS = 16
 # With fewer blocks than this, threads share each block's steps instead of taking a block each.
@@ -48,10 +47,8 @@ def plan_winograd(shape: ConvShape, cpu: CpuSpec) -> WinogradPlan | None:
     tiles = _tile_count(shape, outputs)
     tile = choose_tile(cpu, tiles, shape.filters)
     tile_bytes = 4 * (outputs + 2) ** 2 * max(shape.channels, shape.filters)
-    block = (
-        max(2, int(cpu.l2_bytes * float(os.environ.get("FR", 0.5))) // (tile_bytes * tile.rows))
-        * tile.rows
-    )
+    # A third of the cache: the weights stream through it too, and so does the image.
+    block = max(2, cpu.l2_bytes // 3 // (tile_bytes * tile.rows)) * tile.rows
     if tiles >= MIN_BLOCKS_TO_SPREAD * block:
         return WinogradPlan(outputs, tile, block, threads_share_block=False)
     return WinogradPlan(outputs, tile, round_up(tiles, tile.rows), threads_share_block=True)
@@ -92,6 +89,23 @@ class _Matrices:
 
     def at(self, position: Expr, tile: Expr, column: Expr) -> Expr:
         return self.start + position * self.pitch + tile * self.width + column
+
+
+@dataclass(frozen=True)
+class _Strip:
+    """`rows` runs of `length` floats, `pitch` apart."""
+
+    buffer: Expr
+    start: Expr
+    rows: int
+    pitch: int
+    length: int
+
+    def prefetch_part(self, row: Expr, part: Expr, parts: int) -> None:
+        lines = ceil_div(self.length, CACHE_LINE_FLOATS * parts)
+        with when(row < self.rows), T.serial(lines) as line:
+            offset = row * self.pitch + (part * lines + line) * CACHE_LINE_FLOATS
+            prefetch(self.buffer, self.start + offset)
 
 
 class _WinogradKernel:
@@ -140,10 +154,30 @@ class _WinogradKernel:
             self._transform_input(
                 T.bind(tirx.min(first_tile + tile, self._tiles - 1)), tile, inputs
             )
+        strips = [] if plan.threads_share_block else self._strips_needed_next(first_tile)
         with loop(positions) as position:
-            self._multiply(position, inputs, products)
+            self._multiply(position, inputs, products, strips)
         with loop(plan.block) as tile, when(first_tile + tile < self._tiles):
             self._transform_output(T.bind(first_tile + tile), tile, products)
+
+    def _strips_needed_next(self, first_tile: Expr) -> list[_Strip]:
+        """The next block's input and this block's output, to fetch while arithmetic hides the wait.
+
+        A block that wraps round the image's edge is fetched only in part, which does no harm.
+        """
+        shape, size = self._shape, self._plan.outputs
+
+        def strip(buffer: Expr, placement: Placement, *corner: Expr, rows: int) -> _Strip:
+            length = self._plan.block * size * (placement.stride(COLUMN) or 0)
+            start = T.bind(placement.pixel_offset(*corner))
+            return _Strip(buffer, start, rows, placement.stride(ROW) or 0, length)
+
+        image, top, left = self._corner(first_tile + self._plan.block)
+        corner = image, top - shape.rows.pad_before, left
+        strips = [strip(self._source, self._placement, *corner, rows=self._side)]
+        if (result := self._task.result.placement).stride(CHANNEL) == 1:
+            strips.append(strip(self._buffers.result, result, *self._corner(first_tile), rows=size))
+        return strips
 
     def _corner(self, index: Expr) -> tuple[Expr, Expr, Expr]:
         """The image of a tile, and its first output row and column."""
@@ -201,11 +235,19 @@ class _WinogradKernel:
             inside, T.bind(vectors.load(source, start + channel)), vectors.constant(0)
         )
 
-    def _multiply(self, position: Expr, inputs: _Matrices, products: _Matrices) -> None:
+    def _multiply(
+        self, position: Expr, inputs: _Matrices, products: _Matrices, strips: list[_Strip]
+    ) -> None:
         tile, vectors, weights = self._plan.tile, self._vectors, self._buffers.weights
         row_groups = self._plan.block // tile.rows
         with T.serial(self._panels) as panel, T.serial(row_groups) as group:
             start = T.bind((position * self._panels + panel) * self._panel_size)
+
+            # A strip's row is fetched bit by bit over one row of positions.
+            parts = self._side * self._panels * row_groups
+            part = (position % self._side * self._panels + panel) * row_groups + group
+            for strip in strips:
+                strip.prefetch_part(position // self._side, part, parts)
 
             def input_at(row: int, _run: Expr, step: Expr) -> Expr:
                 return inputs.buffer[inputs.at(position, group * tile.rows + row, step)]
@@ -254,8 +296,14 @@ class _WinogradKernel:
         with T.serial(width) as j, T.serial(cover.count) as v:
             for i, value in enumerate(finished_column(j, v)):
                 vectors.store(scratch, at(i, j, v), value)
-        with T.serial(cover.count) as v:
+
+        def write_vector(v: Expr, first_lane: int) -> None:
             channel = T.bind(cover.start(v))
             with T.serial(height) as i, T.serial(width) as j:
                 pixel = self._writer.pixel(image, top + i, left + j)
-                self._writer.write(vectors.load(scratch, at(i, j, v)), pixel, channel)
+                self._writer.write(vectors.load(scratch, at(i, j, v)), pixel, channel, first_lane)
+
+        with T.serial(cover.count - bool(cover.overlap)) as v:
+            write_vector(v, 0)
+        if cover.overlap:
+            write_vector(cover.count - 1, cover.overlap)

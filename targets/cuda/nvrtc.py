@@ -60,6 +60,7 @@ def nvrtc_version() -> str:
 def compile_fatbin(source: str, architectures: tuple[int, ...]) -> Fatbin:
     """A cubin for each architecture, and the first one's PTX for newer GPUs and the emulator."""
     _nvrtc()
+    source = _without_unused_headers(source)
     with ThreadPoolExecutor() as pool:
         compiled = list(
             pool.map(lambda architecture: _compile(source, architecture), architectures)
@@ -73,6 +74,18 @@ def compile_fatbin(source: str, architectures: tuple[int, ...]) -> Fatbin:
             )
     ptx = compiled[0].ptx.rstrip(b"\0").decode()
     return Fatbin(_bundle(architectures, compiled), ptx, resources)
+
+
+def _without_unused_headers(source: str) -> str:
+    """TVM always includes CUDA's C++ library, which takes a second to parse, for eight typedefs."""
+    preamble = re.match(r"\s*#ifdef __CUDACC_RTC__.*?#include <cuda.h>\s*#endif", source, re.DOTALL)
+    if not preamble or re.search(r"std::|#include|__asm__", body := source[preamble.end() :]):
+        return source
+    widths = {8: "char", 16: "short", 32: "int", 64: "long"}
+    typedefs = (
+        f"typedef signed {c} int{n}_t; typedef unsigned {c} uint{n}_t;" for n, c in widths.items()
+    )
+    return "\n".join([*typedefs, body])
 
 
 def _compile(source: str, architecture: int) -> _Compiled:

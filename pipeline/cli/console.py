@@ -1,0 +1,63 @@
+"""Results go to standard output; progress and errors to standard error. Pipes get plain text."""
+
+import dataclasses
+import json
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from pipeline.progress import Progress
+
+
+def printable(text: str) -> str:
+    """Names come from the model. They must not steer the terminal, or fail to encode."""
+    shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def print_lines(lines: Sequence[str]) -> None:
+    print(printable("\n".join(lines)), flush=True)
+
+
+def print_json(value: Any) -> None:
+    def plain(item: Any) -> Any:
+        return (
+            dataclasses.asdict(item)
+            if dataclasses.is_dataclass(item) and not isinstance(item, type)
+            else str(item)
+        )
+
+    print(json.dumps(value, indent=2, default=plain))
+
+
+def print_error(message: str) -> None:
+    indented = textwrap.indent(printable(message), " " * len("error: ")).lstrip()
+    print(f"error: {indented}", file=sys.stderr)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
+
+
+@contextmanager
+def showing_progress() -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield lambda step: print(f"{step}...", file=sys.stderr, flush=True)
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as display:
+        task = display.add_task("starting")
+        yield lambda step: display.update(task, description=step)

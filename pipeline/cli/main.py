@@ -1,0 +1,49 @@
+"""The entry point: the list of commands, and how a failure is reported."""
+
+import sys
+import traceback
+from typing import NoReturn
+
+import typer
+
+from pipeline.cli import commands, console
+from pipeline.errors import InternalError, MachineError, PipelineError
+
+app = typer.Typer(
+    help="Compile ONNX models for CUDA or the CPU with Apache TVM, and check every build.",
+    no_args_is_help=True,
+    add_completion=False,
+    # Rich would double the time that --help takes.
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.callback()(commands.root)
+for name, command in commands.COMMANDS.items():
+    app.command(name)(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="tvm-pipeline")
+    except PipelineError as error:
+        _fail(error)
+    except MemoryError:
+        _fail(MachineError("this machine is out of memory.\nFree some, or use a smaller batch."))
+    except Exception as error:
+        _fail(InternalError(f"{type(error).__name__}: {error}"))
+
+
+def _fail(error: PipelineError) -> NoReturn:
+    message = str(error)
+    if "--debug" in sys.argv:
+        traceback.print_exc()
+    elif isinstance(error, InternalError):
+        message += (
+            "\nThis is a fault in tvm-pipeline. Please report it, with the output of --debug."
+        )
+    console.print_error(message)
+    # A mismatch has printed its own object, with the figures.
+    if "--json" in sys.argv and error.exit_code != 1:
+        console.print_json({"error": {"type": type(error).__name__, "message": str(error)}})
+    sys.exit(error.exit_code)

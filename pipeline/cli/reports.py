@@ -1,0 +1,82 @@
+"""Results as lines of text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.cli.console import table
+from pipeline.measuring import EngineTiming
+from pipeline.runtime.model import Model
+from pipeline.runtime.verdict import Verification
+
+
+def build_report(model: Model, path: Path) -> list[str]:
+    generic = sum(kernel.origin == "generic" for kernel in model.kernels)
+    lines = [
+        f"Wrote {path} for {model.target} ({_size(path.stat().st_size)})",
+        *(f"  input    {spec}" for spec in model.inputs),
+        *(f"  output   {spec}" for spec in model.outputs),
+        f"  kernels  {len(model.kernels) - generic} ours, {generic} generic",
+    ]
+    if generic and any(isinstance(size, str) for spec in model.inputs for size in spec.shape[1:]):
+        lines.append(
+            "  Our kernels need every size but the batch fixed. For speed, give --input-shapes."
+        )
+    return [*lines, *verification_report(model.verification)]
+
+
+def verification_report(verification: Verification) -> list[str]:
+    if verification.status == "skipped":
+        return [f"Not verified: {verification.reason}"]
+    device = {"emulator": "the emulator (no GPU)", "cpu": "the CPU"}.get(
+        str(verification.device), verification.device
+    )
+    rows = [
+        [o.name, *map(_figure, (o.max_abs_error, o.max_rel_error, o.mse)), _figure(o.cosine, ".7f"),
+         _figure(o.scale), "ok" if o.passed else "DIFFERS"]
+        for o in verification.outputs
+    ]  # fmt: skip
+    lines = [
+        f"Verification {verification.status} on {device}, against {verification.reference} "
+        f"(inputs: {verification.inputs})",
+        *table(["output", "max abs error", "max rel error", "MSE", "cosine", "scale", ""], rows),
+        *(f'  warning: "{o.name}": {o.note}' for o in verification.outputs if not o.conclusive),
+    ]
+    if counts := verification.emulator_counts:
+        lines.append(
+            f"  {counts.launches} launches, {counts.flops / 1e9:.3g} GFLOP, "
+            f"{_size(counts.global_read_bytes)} of global and {_size(counts.shared_read_bytes)} of shared reads"
+        )
+    return lines
+
+
+def bench_report(timings: Sequence[EngineTiming]) -> list[str]:
+    ours, peer = timings
+    rows = [
+        [
+            t.name,
+            t.device,
+            f"{t.median_ms:.3f}",
+            f"{t.p90_ms:.3f}",
+            f"{t.items_per_second:.1f}",
+            str(t.runs),
+        ]
+        for t in timings
+    ]
+    elsewhere = f", which ran on {peer.device}" if peer.device != ours.device else ""
+    return [
+        f"Speed with {ours.threads} CPU thread{'s' * (ours.threads > 1)}",
+        *table(["engine", "device", "median ms", "p90 ms", "items/s", "runs"], rows),
+        f"  {peer.median_ms / ours.median_ms:.2f} times the speed of {peer.name}{elsewhere}",
+    ]
+
+
+def _figure(value: float | None, form: str = ".3g") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"

@@ -1,0 +1,1 @@
+"""The embedded super-resolution model, and the tour that shows it off."""
