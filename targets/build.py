@@ -23,6 +23,7 @@ from targets.provenance import (
     origins_after_fusion,
     spread_origins,
 )
+from targets.unit_reductions import remove_unit_reductions
 from targets.weights import extract_weights
 
 
@@ -53,7 +54,7 @@ def build(
         module = relax.transform.DeadCodeElimination()(module)
         kernels = _kernel_table(module, origins, lowered.flops)
         module, weights = extract_weights(module, folder / "weights.bin")
-        module = backend.schedule_generic(module)
+        module = backend.schedule_generic(remove_unit_reductions(module))
     emit(options.emit, "3-lowered.relax.py", module["main"].script)
     emit(options.emit, "4-kernels.tir.py", lambda: _kernel_text(module))
 

@@ -37,6 +37,16 @@ class Arithmetic:
     def constant(self, value: float) -> Expr:
         return tirx.const(value, "float32")
 
+    def held(self, value: Expr) -> Expr:
+        """Compute a value once, and hide how from TVM's simplifier.
+
+        It looks through bindings, and takes exponential time over a chain of selections. It does
+        not look through memory, and the compiler after it turns this cell back into a register.
+        """
+        cell = T.alloc_buffer((1,), scope="local")
+        T.buffer_store(cell, value, [0])
+        return cell[0]
+
     def exp(self, x: Expr) -> Expr:
         return tirx.exp(x)
 
@@ -87,7 +97,7 @@ ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "negative": lambda m, x: x * m.constant(-1),
     "abs": lambda m, x: tirx.abs(x),
     "sqrt": lambda m, x: tirx.sqrt(x),
-    "clip": lambda m, x, low, high: at_most(T.bind(at_least(x, low)), high),
+    "clip": lambda m, x, low, high: at_most(m.held(at_least(x, low)), high),
     "nn.relu": lambda m, x: at_least(x, m.constant(0)),
     "nn.leakyrelu": _leaky,
     "nn.prelu": _leaky,
@@ -103,7 +113,7 @@ def apply_steps(
     steps: Sequence[Step], value: Expr, operands: Sequence[Expr], arithmetic: Arithmetic
 ) -> Expr:
     """Emit the steps, and return the last one's value."""
-    values = [T.bind(value)]
+    values = [arithmetic.held(value) if steps else value]
 
     def resolve(argument: Earlier | Operand | float) -> Expr:
         if isinstance(argument, Earlier):
@@ -113,5 +123,7 @@ def apply_steps(
         return arithmetic.constant(argument)
 
     for step in steps:
-        values.append(T.bind(ELEMENTWISE[step.op](arithmetic, *map(resolve, step.arguments))))
+        values.append(
+            arithmetic.held(ELEMENTWISE[step.op](arithmetic, *map(resolve, step.arguments)))
+        )
     return values[-1]

@@ -48,34 +48,39 @@ class Vectors(Arithmetic):
         # The default scope gives a stack slot; scope="local" would call the heap.
         return T.alloc_buffer((vectors * self.lanes,))
 
+    def held(self, value: Expr) -> Expr:
+        cell = self.allocate(1)
+        self.store(cell, 0, value)
+        return self.load(cell, 0)
+
     def exp(self, x: Expr) -> Expr:
         """2**n * exp(r), where r = x - n ln 2 is small enough for a short series."""
         low, high = map(self.constant, _EXP_RANGE)
-        x = T.bind(at_most(T.bind(at_least(T.bind(x), low)), high))
+        x = self.held(at_most(self.held(at_least(self.held(x), low)), high))
         number = tirx.Select(x > low, x, low)  # NaN must not reach the conversion to integers.
-        n = T.bind(tirx.floor(number * self.constant(1 / math.log(2)) + self.constant(0.5)))
-        r = T.bind(n * self.constant(-_LN2_LOW) + T.bind(n * self.constant(-_LN2_HIGH) + x))
+        n = self.held(tirx.floor(number * self.constant(1 / math.log(2)) + self.constant(0.5)))
+        r = self.held(n * self.constant(-_LN2_LOW) + self.held(n * self.constant(-_LN2_HIGH) + x))
         series = self._polynomial(r, [1 / math.factorial(i) for i in range(8)])
         # Two factors reach the subnormals and infinity, which one exponent field cannot.
         exponent = T.bind(n.astype(f"int32x{self.lanes}"))
         half = T.bind(exponent >> 1)
-        return T.bind(series * self._power_of_two(half)) * self._power_of_two(exponent - half)
+        return self.held(series * self._power_of_two(half)) * self._power_of_two(exponent - half)
 
     def tanh(self, x: Expr) -> Expr:
         one, two = self.constant(1), self.constant(2)
         return self._odd(x, _TANH_SERIES, one - two / (self.exp(tirx.abs(x) * two) + one))
 
     def erf(self, x: Expr) -> Expr:
-        x, one = T.bind(x), self.constant(1)
-        t = T.bind(one / (tirx.abs(x) * self.constant(_ERFC_SCALE) + one))
+        x, one = self.held(x), self.constant(1)
+        t = self.held(one / (tirx.abs(x) * self.constant(_ERFC_SCALE) + one))
         tail = self._polynomial(t, _ERFC_POLYNOMIAL) * self.exp(x * x * self.constant(-1))
         return self._odd(x, _ERF_SERIES, one - tail)
 
     def _odd(self, x: Expr, series: Sequence[float], magnitude: Expr) -> Expr:
         """An odd function, from its series near zero and its absolute value elsewhere."""
-        magnitude = T.bind(magnitude)
+        magnitude = self.held(magnitude)
         signed = tirx.Select(x < self.constant(0), magnitude * self.constant(-1), magnitude)
-        near_zero = x * self._polynomial(T.bind(x * x), series)
+        near_zero = x * self._polynomial(self.held(x * x), series)
         return tirx.Select(tirx.abs(x) < self.constant(_SERIES_LIMIT), near_zero, signed)
 
     def _power_of_two(self, exponent: Expr) -> Expr:
@@ -85,7 +90,7 @@ class Vectors(Arithmetic):
         total = self.constant(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
             total = total * x + self.constant(coefficient)
-        return T.bind(total)
+        return self.held(total)
 
 
 def prefetch(buffer: Expr, index: Expr) -> None:

@@ -18,6 +18,7 @@ from targets.cuda.tiled_conv import tiled_conv_kernel
 from targets.cuda.tiling import choose_tiling
 from targets.emitting import emit
 from targets.codegen import generate_code, link_library
+from targets.legalize import CUDA_DEFINITIONS
 from targets.products import BuildOptions, BuiltKernel
 
 
@@ -66,6 +67,7 @@ class CudaBackend:
         link_library(executable, path)
 
     def _compile(self, source: str) -> bytearray:
+        source = CUDA_DEFINITIONS + source
         emit(self._options.emit, "5-kernels.cu", lambda: source)
         fatbin = compile_fatbin(source, self._gpu.architectures)
         emit(self._options.emit, "6-kernels.ptx", lambda: fatbin.ptx)

@@ -78,14 +78,14 @@ def compile_fatbin(source: str, architectures: tuple[int, ...]) -> Fatbin:
 
 def _without_unused_headers(source: str) -> str:
     """TVM always includes CUDA's C++ library, which takes a second to parse, for eight typedefs."""
-    preamble = re.match(r"\s*#ifdef __CUDACC_RTC__.*?#include <cuda.h>\s*#endif", source, re.DOTALL)
+    preamble = re.search(r"#ifdef __CUDACC_RTC__.*?#include <cuda.h>\s*#endif", source, re.DOTALL)
     if not preamble or re.search(r"std::|#include|__asm__", body := source[preamble.end() :]):
         return source
     widths = {8: "char", 16: "short", 32: "int", 64: "long"}
     typedefs = (
         f"typedef signed {c} int{n}_t; typedef unsigned {c} uint{n}_t;" for n, c in widths.items()
     )
-    return "\n".join([*typedefs, body])
+    return "\n".join([source[: preamble.start()], *typedefs, body])
 
 
 def _compile(source: str, architecture: int) -> _Compiled:

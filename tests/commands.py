@@ -1,0 +1,13 @@
+"""Run the command line as a user does."""
+
+import subprocess
+import sys
+
+
+def tvm_pipeline(*arguments, exits=0, **options):
+    command = [sys.executable, "-m", "pipeline", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == exits, done.stdout + done.stderr
+    assert ("Traceback" in done.stderr) == ("--debug" in arguments and exits != 0)
+    assert "\x1b" not in done.stdout + done.stderr
+    return done

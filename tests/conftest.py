@@ -1,0 +1,69 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+import pipeline
+from pipeline.runtime.gpus import query_driver
+from tests.models import assert_close, parse_model, random_inputs, run_onnxruntime, small_upscaler
+
+# An example costs a build, so there are few, and a failing one is not shrunk.
+_common = {
+    "deadline": None,
+    "database": None,
+    "phases": [Phase.generate],
+    "suppress_health_check": list(HealthCheck),
+}
+settings.register_profile("quick", max_examples=12, derandomize=True, **_common)
+settings.register_profile("sweep", max_examples=300, derandomize=False, **_common)
+settings.load_profile("quick")
+
+HAS_GPU = any(not gpu.is_emulated for gpu in query_driver().gpus)
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
+
+# One architecture, the oldest, halves the build's time and runs on every GPU.
+CUDA = "cuda:sm_75"
+DEVICES = ["cpu", "emulator:checked", pytest.param("cuda", marks=needs_gpu)]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["TVM_PIPELINE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def assert_matches_onnxruntime(device):
+    """Compiles for each device in turn, compares, and returns the compiled model."""
+
+    def check(model, inputs=None, fraction=2e-5, options=None, **weights):
+        model = parse_model(model, **weights) if isinstance(model, str) else model
+        target = "cpu" if device == "cpu" else CUDA
+        compiled = pipeline.compile(
+            model, target=target, device=device, verify=False, **options or {}
+        )
+        inputs = inputs or random_inputs(compiled.inputs)
+        assert_close(compiled.run(inputs), run_onnxruntime(model, inputs), fraction)
+        return compiled
+
+    return check
+
+
+def _saved(folder, target):
+    path = folder / "upscaler.tvmp"
+    pipeline.compile(small_upscaler(batch="batch"), target=target).save(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def cpu_artifact(tmp_path_factory):
+    return _saved(tmp_path_factory.mktemp("cpu"), "cpu")
+
+
+@pytest.fixture(scope="session")
+def cuda_artifact(tmp_path_factory):
+    return _saved(tmp_path_factory.mktemp("cuda"), "cuda:sm_80,sm_90")

@@ -1,0 +1,148 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import pipeline
+from pipeline.cli.flags import parse_input_shapes, parse_numbers
+from tests.commands import tvm_pipeline
+from tests.conftest import HAS_GPU
+from tests.models import assert_close, run_onnxruntime, small_upscaler
+
+
+@pytest.fixture
+def source(tmp_path):
+    path = tmp_path / "my модель.ONNX"
+    path.write_bytes(small_upscaler(batch="batch").SerializeToString())
+    return path
+
+
+def test_compile_run_verify(source, tmp_path):
+    report = json.loads(
+        tvm_pipeline(
+            "compile", source, "--target", "cpu", "--input-shapes", "x:2x1x12x10", "--json"
+        ).stdout
+    )
+    artifact = source.with_suffix(".tvmp")
+    assert report["artifact"] == str(artifact)
+    assert (report["verification"]["status"], report["verification"]["device"]) == ("passed", "cpu")
+
+    x = np.random.default_rng(0).random((2, 1, 12, 10))
+    np.save(tmp_path / "x.npy", x)
+    tvm_pipeline(
+        "run", artifact, "--inputs", "x=x.npy", "-o", "out.npz", "--threads", 2, cwd=tmp_path
+    )
+    assert_close(
+        dict(np.load(tmp_path / "out.npz")),
+        run_onnxruntime(onnx.load(source, "protobuf"), {"x": x.astype("f")}),
+    )
+    assert (
+        "inputs: given" in tvm_pipeline("verify", artifact, "--inputs", tmp_path / "x.npy").stdout
+    )
+
+
+def test_a_mismatch_exits_1_and_replaces_nothing(source):
+    artifact = source.with_suffix(".tvmp")
+    artifact.write_bytes(b"earlier")
+    done = tvm_pipeline(
+        "compile", source, "--target", "cpu", "--atol", 0, "--rtol", 0, "--json", exits=1
+    )
+    assert json.loads(done.stdout)["verification"]["status"] == "failed"
+    assert "outside the tolerance" in done.stderr
+    assert artifact.read_bytes() == b"earlier"
+    assert sorted(source.parent.iterdir()) == sorted([source, artifact])
+
+
+def test_the_model_is_never_overwritten(source):
+    assert "would destroy" in tvm_pipeline("compile", source, "-o", source, exits=2).stderr
+
+
+def test_export(source, tmp_path):
+    tvm_pipeline("export", source, "-o", tmp_path / "clean.onnx", "--input-shapes", "x:[4,1,12,10]")
+    assert (
+        onnx.load(tmp_path / "clean.onnx").graph.output[0].type.tensor_type.shape.dim[0].dim_value
+        == 4
+    )
+
+
+def test_bench(cpu_artifact):
+    engines = json.loads(
+        tvm_pipeline("bench", cpu_artifact, "--seconds", 0.05, "--threads", 1, "--json").stdout
+    )["engines"]
+    assert [(e["name"], e["device"], e["threads"]) for e in engines] == [
+        ("tvm-pipeline", "cpu", 1),
+        ("onnxruntime", "cpu", 1),
+    ]
+    for engine in engines:
+        assert 0 < engine["median_ms"] <= engine["p90_ms"]
+        assert engine["items_per_second"] == pytest.approx(2 * 1000 / engine["median_ms"])
+
+
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
+def test_the_emulator_is_never_timed(cuda_artifact):
+    assert "needs a GPU" in tvm_pipeline("bench", cuda_artifact, exits=3).stderr
+    assert (
+        "nothing about speed"
+        in tvm_pipeline("bench", cuda_artifact, "--device", "emulator", exits=2).stderr
+    )
+
+
+def test_errors_name_the_cause_and_tracebacks_need_debug():
+    done = tvm_pipeline("compile", "absent.onnx", "--json", exits=2)
+    assert "error: cannot read absent.onnx: No such file" in done.stderr
+    assert json.loads(done.stdout)["error"]["type"] == "ModelError"
+    tvm_pipeline("compile", "absent.onnx", "--debug", exits=2)
+    assert "No such option" in tvm_pipeline("compile", "m.onnx", "--fast", exits=2).stderr
+
+
+def test_doctor():
+    checks = {c["name"]: c for c in json.loads(tvm_pipeline("doctor", "--json").stdout)["checks"]}
+    assert checks.keys() >= {"C++ compiler", "NVIDIA driver", "GPU", "torch", "tensorflow"}
+    assert all(check["remedy"] for check in checks.values() if check["status"] != "ok")
+    assert (
+        "apt install g++"
+        in tvm_pipeline("doctor", exits=3, env=os.environ | {"CXX": "false"}).stdout
+    )
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["compile", "--help"]])
+def test_help_loads_nothing_heavy(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "pipeline", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"numpy", "onnx", "onnxruntime", "tvm", "tvm_ffi", "rich", "PIL"}
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes"),
+    [
+        ("x:1x3x224x224", {"x": [1, 3, 224, 224]}),
+        ("x:[1, 3, 224,224]", {"x": [1, 3, 224, 224]}),
+        ("x:1,3,8", {"x": [1, 3, 8]}),
+        ("in:0:batchx8", {"in:0": ["batch", 8]}),
+        (
+            "ids:[batch,max_length],mask:1xmax_length",
+            {"ids": ["batch", "max_length"], "mask": [1, "max_length"]},
+        ),
+        ("1:1x2,2:3x4 s:[]", {"1": [1, 2], "2": [3, 4], "s": []}),
+    ],
+)
+def test_shape_spellings(text, shapes):
+    assert parse_input_shapes([text]) == shapes
+
+
+@pytest.mark.parametrize("text", ["1x3x224x224", "x:[1,3", "x:[1.5]", "x:1xx3", "x:"])
+def test_bad_shape_spellings(text):
+    with pytest.raises(pipeline.UsageError):
+        parse_input_shapes([text])
+
+
+def test_number_lists():
+    assert parse_numbers("--mean", "[0.5, 1/4,2]") == (0.5, 0.25, 2)
+    with pytest.raises(pipeline.UsageError, match="--mean"):
+        parse_numbers("--mean", "a,b")

@@ -1,0 +1,86 @@
+"""The main job, at full size."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import pipeline
+from pipeline.demo.chart import draw_chart
+from pipeline.demo.tour import EMBEDDED_MODEL
+from tests.commands import tvm_pipeline
+from tests.models import shared_file
+
+
+def test_the_2017_model_on_cuda(tmp_path):
+    source, artifact = shared_file("models/super_resolution.onnx"), tmp_path / "sr.tvmp"
+    report = json.loads(
+        tvm_pipeline(
+            "compile",
+            source,
+            "--target",
+            "cuda",
+            "--device",
+            "emulator:checked",
+            "-o",
+            artifact,
+            "--json",
+        ).stdout
+    )
+    (output,) = report["verification"]["outputs"]
+    assert output["name"] == "27"
+    assert output["max_abs_error"] <= 1e-5 * output["scale"]
+    cat, big = shared_file("models/cat.png"), tmp_path / "big.png"
+    tvm_pipeline("run", artifact, "--inputs", cat, "-o", big, "--device", "emulator")
+    upscaled = Image.open(big)
+    assert (upscaled.size, upscaled.mode) == ((672, 672), "RGB")
+    plain = Image.open(cat).convert("RGB").resize((672, 672))
+    assert np.abs(np.asarray(upscaled, float) - np.asarray(plain)).mean() < 4
+
+
+def test_the_cuda_build_stays_within_its_budget():
+    model = pipeline.compile(EMBEDDED_MODEL, target="cuda:sm_80,sm_90", device="emulator")
+    counts, needed = model.verification.emulator_counts, sum(k.flops_needed for k in model.kernels)
+    assert counts.launches <= 4
+    assert [kernel.spill_bytes for kernel in model.kernels] == [0] * 4
+    assert needed <= counts.flops <= 1.15 * needed
+    assert counts.global_read_bytes <= 250e6
+    assert counts.shared_read_bytes <= 3e9
+
+
+@pytest.fixture(scope="module")
+def upscaler():
+    return pipeline.compile(EMBEDDED_MODEL, target="cpu")
+
+
+@pytest.mark.parametrize("picture", ["chart", "cat"])
+def test_the_embedded_model_beats_bicubic_on_pictures_it_never_saw(upscaler, picture):
+    original = draw_chart(672) if picture == "chart" else Image.open(shared_file("models/cat.png"))
+    truth = Image.new("L", (672, 672))
+    for corner in np.ndindex(3, 3):  # A small picture is repeated, since enlarging would blur it.
+        truth.paste(
+            original.convert("L"), (corner[0] * original.width, corner[1] * original.height)
+        )
+    small = truth.resize((224, 224), Image.Resampling.BICUBIC)
+    ours = upscaler.run({"luma": np.asarray(small, "f")[None, None] / 255})["upscaled"][0, 0] * 255
+    bicubic = np.asarray(small.resize((672, 672), Image.Resampling.BICUBIC), "f")
+    errors = [np.mean((plane.clip(0, 255) - np.asarray(truth)) ** 2) for plane in (ours, bicubic)]
+    assert errors[0] < 0.9 * errors[1]
+
+
+def test_demo(tmp_path):
+    report = tvm_pipeline("demo", tmp_path).stdout
+    assert report.count("Verification passed") == 2
+    assert "times the speed of onnxruntime" in report
+    assert (tmp_path / "super_resolution.onnx").read_bytes() == EMBEDDED_MODEL.read_bytes()
+    upscaled = np.asarray(Image.open(tmp_path / "upscaled.png"), float)
+    bicubic = np.asarray(Image.open(tmp_path / "bicubic.png"), float)
+    truth = np.asarray(draw_chart(672))
+    assert np.mean((upscaled - truth) ** 2) < np.mean((bicubic - truth) ** 2)
+
+
+def test_demo_spares_another_model_of_the_same_name(tmp_path):
+    (tmp_path / "super_resolution.onnx").write_bytes(b"mine")
+    assert "another model" in tvm_pipeline("demo", tmp_path, exits=2).stderr
+    assert (tmp_path / "super_resolution.onnx").read_bytes() == b"mine"

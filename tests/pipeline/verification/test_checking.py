@@ -1,0 +1,83 @@
+import dataclasses
+import pickle
+
+import numpy as np
+import pytest
+
+import pipeline
+from pipeline.loading import artifact_from
+from pipeline.runtime.artifact import write_artifact
+from pipeline.verification import checking
+from tests.models import parse_model, small_upscaler
+
+
+@pytest.mark.parametrize("built", ["cpu_artifact", "cuda_artifact"])
+def test_a_wrong_weight_is_caught(request, built, tmp_path):
+    artifact = artifact_from(request.getfixturevalue(built))
+    weights = np.frombuffer(artifact.weights, np.float32).copy()
+    weights[1] += 0.02
+    write_artifact(
+        dataclasses.replace(artifact, weights=weights.data.cast("B")), tmp_path / "m.tvmp"
+    )
+    with pytest.raises(pipeline.VerificationError, match=r'"y": \d+ of 960 elements') as caught:
+        pipeline.verify(tmp_path / "m.tvmp")
+    verification = pickle.loads(pickle.dumps(caught.value)).verification
+    assert verification.status == "failed"
+    assert verification.outputs[0].max_abs_error > verification.outputs[0].atol
+
+
+def test_inputs_follow_the_seed(cpu_artifact):
+    first, again, other = (pipeline.verify(cpu_artifact, seed=seed).outputs for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_random_inputs_are_valid():
+    model = parse_model(
+        """g (int64[50] ids, int32[50] divisor, float[50] x) => (float[50,2] a, int32[50] b, float[50] c)
+            <int32 n = {100}> { same = Identity(ids)  a = Gather(table, same)  b = Div(n, divisor)  c = Log(x) }""",
+        table=(3, 2),
+    )
+    verification = pipeline.compile(model, target="cpu").verification
+    assert [(output.passed, output.conclusive) for output in verification.outputs] == [
+        (True, True)
+    ] * 3
+
+
+def test_the_user_s_inputs_are_used():
+    model = parse_model("g (float[n] x) => (float[n] y) { y = Relu(x) }")
+    compiled = pipeline.compile(model, target="cpu", example_inputs=(-np.ones(5),))
+    assert compiled.inputs[0].shape == ("n",)
+    assert "all zeros" in compiled.verification.outputs[0].note
+    assert pipeline.verify(compiled, inputs={"x": [7.0, 1.0]}).outputs[0].scale == 7
+
+
+def test_what_onnxruntime_cannot_run_is_not_called_verified():
+    model = parse_model("g (double[3] x) => (double[3] y) { y = Acosh(x) }")
+    verification = pipeline.compile(model, target="cpu").verification
+    assert (verification.status, verification.passed) == ("skipped", False)
+    assert "onnxruntime cannot load" in verification.reason
+
+
+def test_turning_verification_off_is_recorded():
+    assert (
+        pipeline.compile(small_upscaler(), target="cpu", verify=False).verification.status
+        == "skipped"
+    )
+
+
+def test_a_model_too_large_to_emulate_is_reported_and_can_be_forced(monkeypatch, tmp_path):
+    monkeypatch.setattr(checking, "EMULATED_FLOPS_PER_CORE", 1e-3)
+    model = pipeline.compile(small_upscaler(), target="cuda:sm_75", device="emulator")
+    assert model.verification.status == "skipped"
+    assert "too large to emulate" in model.verification.reason
+    assert "--emulation-limit 0" in model.verification.reason
+    assert pipeline.verify(model, device="emulator", emulation_limit=0).passed
+
+
+def test_an_emulation_that_overruns_is_stopped(cuda_artifact):
+    inputs = {"x": np.ones((4000, 1, 12, 10), "f")}
+    verification = pipeline.verify(
+        cuda_artifact, inputs=inputs, device="emulator", emulation_limit=1e-3
+    )
+    assert "stopped after running" in verification.reason
+    assert pipeline.verify(cuda_artifact, device="emulator").passed

@@ -1,0 +1,127 @@
+import dataclasses
+import math
+import platform
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import pipeline
+from pipeline import compiling
+from pipeline.workers import borrowed_worker
+from targets.cpu.spec import CPU_LEVELS, best_level
+from targets.products import BuildOptions
+from tests.models import assert_close, parse_model, random_inputs, run_onnxruntime, small_upscaler
+
+
+def conv3x3(shape, filters, pads="1,1,1,1"):
+    text = f"""g (float[{",".join(map(str, shape))}] x) => (float[?,?,?,?] y) {{
+        a = Conv <pads = [{pads}]> (x, w, b)  y = Relu(a) }}"""
+    return parse_model(text, w=(filters, shape[1], 3, 3), b=(filters,))
+
+
+def check(model, **options):
+    compiled = pipeline.compile(model, target="cpu", verify=False, **options)
+    inputs = random_inputs(compiled.inputs)
+    assert_close(compiled.run(inputs), run_onnxruntime(model, inputs), 5e-5)
+    return compiled
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "pads"),
+    [
+        ((1, 32, 131, 140), 40, "1,1,1,1"),
+        ((2, 35, 23, 17), 41, "0,2,1,0"),
+        (("n", 32, 20, 20), 9, "1,1,1,1"),
+        ((1, 96, 14, 14), 96, "0,0,0,0"),
+    ],
+)
+def test_winograd(shape, filters, pads):
+    assert check(conv3x3(shape, filters, pads)).kernels[0].name.startswith("winograd")
+
+
+def test_winograd_spreads_a_nan_but_never_loses_one():
+    model = conv3x3((1, 32, 40, 40), 32)
+    compiled = check(model)
+    assert compiled.kernels[0].name.startswith("winograd")
+    for row, column in [(0, 0), (39, 39), *((12 + i, 18 + i) for i in range(6))]:
+        inputs = random_inputs(compiled.inputs)
+        inputs["x"][0, 5, row, column] = np.nan
+        ours = np.isnan(compiled.run(inputs)["y"])
+        assert ours[np.isnan(run_onnxruntime(model, inputs)["y"])].all()
+        assert 0 < ours[0, 0].sum() <= 12 * 12
+
+
+@pytest.mark.parametrize("shape", ["1,300", "7,300", "2,5,300", "n,3,300"])
+def test_products_with_constant_weights_use_the_micro_kernel(shape):
+    rank = ",".join("?" * len(shape.split(",")))
+    text = f"g (float[{shape}] x) => (float[{rank}] y) {{ a = MatMul(x, w)  b = Add(a, bias)  y = Gelu(b) }}"
+    compiled = check(parse_model(text, opset=20, w=(300, 205), bias=(205,)))
+    assert [kernel.origin for kernel in compiled.kernels] == ["rule"]
+
+
+@pytest.mark.parametrize(
+    ("operator", "function"),
+    [("Exp", np.exp), ("Tanh", np.tanh), ("Erf", np.vectorize(math.erf)), ("Sigmoid", lambda x: 1 / (1 + np.exp(-x)))],
+)  # fmt: skip
+def test_vector_math_is_accurate_and_keeps_special_values(operator, function):
+    magnitudes = np.geomspace(1e-20, 200, 2000)
+    x = np.array([*magnitudes, *-magnitudes, 0, np.nan, np.inf, -np.inf, 3e38], np.float32)[:, None]
+    text = f"g (float[{x.size},1] x) => (float[{x.size},1] y) {{ a = MatMul(x, w)  y = {operator}(a) }}"
+    compiled = pipeline.compile(
+        parse_model(text, w=np.ones((1, 1), "f")), target="cpu", verify=False
+    )
+    assert [kernel.origin for kernel in compiled.kernels] == ["rule"]
+    with np.errstate(all="ignore"):
+        expected = function(x.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(compiled.run({"x": x})["y"], expected, rtol=2e-6, atol=1e-38)
+
+
+@pytest.mark.parametrize("level", CPU_LEVELS)
+def test_every_level_s_tiles_are_right(monkeypatch, level):
+    """LLVM splits or joins the vectors, so any processor can check another's tiles."""
+    other, local = CPU_LEVELS[level], compiling.resolve_target("cpu")
+    spec = dataclasses.replace(
+        other, name=local.name, machine=local.machine, features=local.features
+    )
+    monkeypatch.setattr(compiling, "resolve_target", lambda *_: spec)
+    check(
+        parse_model(
+            """g (float[1,3,60,50] x) => (float[1,1,180,150] y) {
+                a = Conv <pads = [2,2,2,2]> (x, w1)  b = Relu(a)
+                c = Conv <pads = [1,1,1,1]> (b, w2)  d = Tanh(c)
+                e = Conv <pads = [1,1,1,1]> (d, w3)
+                y = DepthToSpace <blocksize = 3, mode = "CRD"> (e) }""",
+            w1=(64, 3, 5, 5), w2=(70, 64, 3, 3), w3=(9, 70, 3, 3),
+        )
+    )  # fmt: skip
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("objdump"), reason="reads x86-64 code"
+)
+@pytest.mark.parametrize(
+    ("level", "widest"), [("x86-64-v2", "xmm"), ("x86-64-v3", "ymm"), ("x86-64-v4", "zmm")]
+)
+def test_each_level_uses_its_own_vector_registers(tmp_path, level, widest):
+    graph, options = (
+        pipeline.export(small_upscaler()).SerializeToString(),
+        BuildOptions(CPU_LEVELS[level]),
+    )
+    with borrowed_worker("pipeline.build_job") as worker:
+        built, _ = worker.call(
+            "building", "pipeline.build_job:import_and_build", graph, options, tmp_path
+        )
+    code = subprocess.run(["objdump", "-d", built.library], capture_output=True, text=True).stdout
+    assert max(name for name in ("xmm", "ymm", "zmm") if f"%{name}" in code) == widest
+
+
+def test_the_level_follows_the_processor_s_flags():
+    v4 = frozenset(CPU_LEVELS["x86-64-v4"].features)
+    assert best_level("x86_64", v4).name == "x86-64-v4"
+    assert best_level("x86_64", v4 - {"avx512bw"}).name == "x86-64-v3"
+    assert best_level("x86_64", v4 - {"fma"}).name == "x86-64-v2"
+    assert best_level("aarch64", frozenset()).name == "armv8-a"
+    with pytest.raises(pipeline.MachineError, match="riscv64"):
+        best_level("riscv64", v4)

@@ -1,0 +1,62 @@
+"""Launch kernels on the emulator through CUDA's driver interface, as any program would."""
+
+import ctypes
+
+import numpy as np
+
+from pipeline.errors import EmulatorError
+from pipeline.workers import borrowed_worker
+from targets.cuda.emulator.counters import take_counts
+from targets.cuda.emulator.environment import EmulatedGpu, emulator_environment
+from targets.cuda.nvrtc import compile_fatbin
+
+
+def launch(image, arrays, grid=1, block=32, shared=0, checked=True, name="k"):
+    """Run a kernel whose arguments are these arrays. Returns them afterwards, and the counts."""
+    with borrowed_worker("", emulator_environment(EmulatedGpu(checked))) as worker:
+        job = f"{__name__}:launch_in_worker"
+        return worker.call("emulating", job, image, name, arrays, grid, block, shared)
+
+
+def from_cuda(parameters, body, preamble=""):
+    source = (
+        f'{preamble}\nextern "C" __global__ void k({parameters}) {{ int t = threadIdx.x; {body} }}'
+    )
+    return compile_fatbin(source, (80,)).image
+
+
+def from_ptx(body):
+    """A kernel with the address of its one argument in %p."""
+    return f""".version 8.0
+        .target sm_80
+        .address_size 64
+        .visible .entry k(.param .u64 data) {{
+            .reg .b64 %p, %d<4>; .reg .b32 %r<4>; .reg .b16 %h<4>; .reg .pred %q<2>;
+            ld.param.u64 %p, [data];
+            {body}
+            ret; }}""".encode()
+
+
+def launch_in_worker(_progress, image, name, arrays, grid, block, shared):
+    cuda = ctypes.CDLL("libcuda.so.1")
+    cuda.cudaGetErrorString.restype = ctypes.c_char_p
+
+    def call(function, *arguments):
+        if status := getattr(cuda, function)(*arguments):
+            raise EmulatorError(cuda.cudaGetErrorString(status).decode())
+
+    module, function = ctypes.c_void_p(), ctypes.c_void_p()
+    call("cuModuleLoadData", ctypes.byref(module), image)
+    call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
+    arrays, pointers = [np.array(a) for a in arrays], [ctypes.c_void_p() for _ in arrays]
+    for array, pointer in zip(arrays, pointers, strict=True):
+        call("cudaMalloc", ctypes.byref(pointer), ctypes.c_size_t(array.nbytes))
+        call("cudaMemcpyAsync", pointer, array.ctypes, ctypes.c_size_t(array.nbytes), 1, None)
+    extents = [n for shape in (grid, block) for n in (*np.atleast_1d(shape), 1, 1)[:3]]
+    arguments = (ctypes.c_void_p * len(pointers))(*map(ctypes.addressof, pointers))
+    take_counts()
+    call("cuLaunchKernelEx", (ctypes.c_uint * 7)(*extents, shared), function, arguments, None)
+    for array, pointer in zip(arrays, pointers, strict=True):
+        call("cudaMemcpyAsync", array.ctypes, pointer, ctypes.c_size_t(array.nbytes), 2, None)
+        call("cudaFree", pointer)
+    return arrays, take_counts()[0]

@@ -1,0 +1,55 @@
+import struct
+import zipfile
+
+import pytest
+
+import pipeline
+from targets.cuda.nvrtc import compile_fatbin
+from tests.models import parse_model
+
+PTX, CUBIN = 1, 2
+
+
+def fatbin_entries(library):
+    """The kind and architecture of each entry of the fatbin inside a library."""
+    start = library.index(struct.pack("<I", 0xBA55ED50))
+    header_size, size = struct.unpack_from("<6xHQ", library, start)
+    position, end = start + header_size, start + header_size + size
+    while position < end:
+        kind, entry_header, payload, architecture = struct.unpack_from(
+            "<H2xIQ12xI", library, position
+        )
+        yield kind, architecture
+        position += entry_header + payload
+
+
+def test_the_library_holds_cubins_and_ptx_but_no_source(cuda_artifact):
+    library = zipfile.ZipFile(cuda_artifact).read("library.so")
+    assert sorted(fatbin_entries(library)) == [(PTX, 80), (CUBIN, 80), (CUBIN, 90)]
+    assert b"__global__" not in library
+
+
+def test_spills_are_reported():
+    source = """extern "C" __global__ void __launch_bounds__(1024, 2) hungry(float* p) {
+        float v[80];
+        for (int i = 0; i < 80; i++) v[i] = p[i * 1024 + threadIdx.x];
+        __syncthreads();
+        for (int i = 0; i < 80; i++) p[i * 1024 + (threadIdx.x ^ 1)] = v[i]; }"""
+    resources = compile_fatbin(source, (80,)).resources["hungry"]
+    assert resources.registers == 32
+    assert resources.spill_bytes > 0
+
+
+def test_a_compiler_error_is_ours_and_is_quoted():
+    with pytest.raises(pipeline.InternalError, match=r"(?s)sm_80.*undefined_name"):
+        compile_fatbin("__global__ void k() { undefined_name(); }", (80,))
+
+
+def test_a_halo_too_wide_for_shared_memory_falls_back():
+    model = parse_model(
+        "g (float[1,1,420,420] x) => (float[1,2,20,20] y) { y = Conv <dilations = [200,200]> (x, w) }",
+        w=(2, 1, 3, 3),
+    )
+    compiled = pipeline.compile(model, target="cuda:sm_75")
+    assert [kernel.origin for kernel in compiled.kernels] == ["generic"]
+    assert compiled.verification.passed

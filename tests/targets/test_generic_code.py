@@ -1,0 +1,86 @@
+"""The operators that go through TVM's own definitions, on every device."""
+
+import numpy as np
+
+
+def test_a_small_classifier(assert_matches_onnxruntime):
+    compiled = assert_matches_onnxruntime(
+        """g (float[2,6,9,9] x) => (float[2,10] y, int64[2] best) {
+            a = MaxPool <kernel_shape = [3,3], strides = [2,2]> (x)
+            b = Flatten(a)
+            c = Gemm <transB = 1> (b, w, bias)
+            d = LayerNormalization(c, gain)
+            y = Softmax(d)
+            best = ArgMax <axis = 1, keepdims = 0> (d) }""",
+        w=(10, 96), bias=(10,), gain=(10,),
+    )  # fmt: skip
+    named = {node for kernel in compiled.kernels for node in kernel.nodes}
+    assert named >= {"MaxPool_0", "Gemm_2", "LayerNormalization_3", "Softmax_4", "ArgMax_5"}
+
+
+def test_math_functions(assert_matches_onnxruntime):
+    names = ["Exp", "Log", "Sin", "Cos", "Tanh", "Erf", "Sqrt", "Atan", "Floor", "Reciprocal"]
+    outputs = ", ".join(f"float[300] y{name}" for name in names)
+    body = " ".join(f"y{name} = {name}(x)" for name in names)
+    x = np.geomspace(1e-3, 30, 300, dtype=np.float32)
+    assert_matches_onnxruntime(f"g (float[300] x) => ({outputs}) {{ {body} }}", {"x": x}, 1e-6)
+
+
+def test_other_dtypes(assert_matches_onnxruntime):
+    inputs = {
+        "i": np.array([-7, 5, 2**40, 0]),
+        "u": np.array([200, 3, 255, 0], np.uint8),
+        "d": np.array([0.1, 2.5, 1e9, 3]),
+        "h": np.array([0.1, -2.5, 300, 6e-6], np.float16),
+    }
+    assert_matches_onnxruntime(
+        """g (int64[4] i, uint8[4] u, double[4] d, float16[4] h)
+            => (int64[4] q, bool[4] b, double[4] p, float16[4] s) <int64 three = {3}> {
+            q = Div(i, three)
+            wide = Cast <to = 7> (u)
+            b = Greater(wide, i)
+            root = Sqrt(d)
+            p = Sin(root)
+            positive = Relu(h)
+            s = Add(positive, h) }""",
+        inputs,
+    )
+
+
+def test_a_long_chain_of_bounds_builds_and_keeps_nan(assert_matches_onnxruntime):
+    body = " ".join(
+        f"a{i} = Relu(x{i})  b{i} = Max(w, a{i})  c{i} = Clip(b{i}, low, high)  x{i + 1} = Min(c{i}, v)"
+        for i in range(8)
+    )
+    x = np.array([[np.nan, np.inf, -np.inf, 0.5]], np.float32)
+    compiled = assert_matches_onnxruntime(
+        f"g (float[1,4] x0) => (float[1,4] x8) <float low = {{-1}}, float high = {{3}}> {{ {body} }}",
+        {"x0": x}, w=(4,), v=(4,),
+    )  # fmt: skip
+    assert np.isnan(compiled.run({"x0": x})["x8"]).tolist() == [[True, False, False, False]]
+
+
+def test_reductions_over_one_element_are_not_merged_with_their_consumer(assert_matches_onnxruntime):
+    assert_matches_onnxruntime(
+        """g (float[3,4,1,1] x, float[5,1] a, float[1,6] b) => (float[3,4,1,1] y, float[5,6] z) {
+            mean = GlobalAveragePool(x)
+            gated = Mul(x, mean)
+            y = Sub(w, gated)
+            outer = MatMul(a, b)
+            z = Exp(outer) }""",
+        w=(4, 1, 1),
+    )
+
+
+def test_outputs_that_need_no_kernel(assert_matches_onnxruntime):
+    assert_matches_onnxruntime(
+        """g (float[2,3] x, float[1] unused) => (float[2,3] same, float[4] fixed, int64[2] shape) {
+            same = Identity(x)  fixed = Neg(w)  shape = Shape(x) }""",
+        w=(4,),
+    )
+
+
+def test_scalars(assert_matches_onnxruntime):
+    assert_matches_onnxruntime(
+        "g (float x, float[3] v) => (float y) { s = ReduceSum <keepdims = 0> (v)  y = Mul(x, s) }"
+    )
