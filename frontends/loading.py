@@ -8,13 +8,14 @@ from pathlib import Path
 import onnx
 from onnx import inliner
 
-from frontends.normalize.container import modernize_container
+from frontends.normalize.container import modernize_container, standard_opset
 from frontends.normalize.folding import fold_constants
 from frontends.normalize.legacy_operators import upgrade_legacy_operators
+from frontends.normalize.old_resize import FIRST_EXPLICIT_OPSET, keep_old_sampling
 from frontends.normalize.opset import raise_opset
-from frontends.normalize.shapes import Shape, pin_input_shapes
+from frontends.normalize.ordering import sort_nodes
+from frontends.normalize.shapes import Shape, forget_derived_sizes, pin_input_shapes
 from frontends.onnx_file import read_onnx
-from frontends.traversal import all_nodes
 from pipeline.errors import ModelError, UnsupportedModelError
 
 Source = str | os.PathLike[str] | onnx.ModelProto
@@ -45,6 +46,7 @@ def reference_graph(source: onnx.ModelProto, input_shapes: Mapping[str, Shape]) 
     """A copy of the user's graph, changed only as far as onnxruntime needs to run it."""
     model = copy.deepcopy(source)
     modernize_container(model)
+    sort_nodes(model.graph)
     upgrade_legacy_operators(model)
     pin_input_shapes(model, input_shapes)
     return model
@@ -52,29 +54,25 @@ def reference_graph(source: onnx.ModelProto, input_shapes: Mapping[str, Shape]) 
 
 def clean_graph(reference: onnx.ModelProto) -> onnx.ModelProto:
     """A copy in one recent opset, with functions inlined and constants folded."""
-    _check(reference)
-    model = (
-        inliner.inline_local_functions(reference)
-        if reference.functions
-        else copy.deepcopy(reference)
-    )
+    model = copy.deepcopy(reference)
+    forget_derived_sizes(model.graph)
+    _check_consistency(model)
+    if model.functions:
+        model = inliner.inline_local_functions(model)
     model = fold_constants(raise_opset(model))
+    if standard_opset(reference).version < FIRST_EXPLICIT_OPSET <= standard_opset(model).version:
+        keep_old_sampling(model, standard_opset(model).version)
     modernize_container(model)
     return model
 
 
-def _check(model: onnx.ModelProto) -> None:
+def _check_consistency(model: onnx.ModelProto) -> None:
     """Find contradictions here, where ONNX can name the node, rather than deep inside TVM."""
-    defined = {value.name for value in (*model.graph.input, *model.graph.initializer)} | {""}
-    defined.update(name for node in all_nodes(model.graph) for name in node.output)
-    used = [name for node in model.graph.node for name in node.input]
-    for name in (*used, *(value.name for value in model.graph.output)):
-        if name not in defined:
-            raise ModelError(f'the model uses "{name}", which nothing defines.\nExport it again.')
     try:
         onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        reason = str(error).strip().splitlines()[0]
         raise ModelError(
-            f"the model's shapes or types contradict each other: {str(error).strip().splitlines()[0]}\n"
+            f"the model's shapes or types contradict each other: {reason}\n"
             "If you gave --input-shapes, check that the model allows those sizes."
         ) from error

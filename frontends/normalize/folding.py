@@ -18,7 +18,12 @@ def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
 
     inputs = [onnx.ValueInfoProto.FromString(v.SerializeToString()) for v in model.graph.input]
     with _settings_lock:
-        folded: onnx.ModelProto = onnxslim.slim(model, skip_optimizations=_SKIPPED)
+        try:
+            folded: onnx.ModelProto = onnxslim.slim(model, skip_optimizations=_SKIPPED)
+        except Exception:
+            # It trips over some valid graphs. The importer folds the simple cases too, and names
+            # any node that it then cannot take.
+            return onnx.shape_inference.infer_shapes(model)
     del folded.graph.input[:]
     folded.graph.input.extend(inputs)
     return folded

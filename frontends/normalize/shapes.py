@@ -22,14 +22,13 @@ def pin_input_shapes(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Non
                 f'input "{name}" is not a tensor.\nExport the model with plain tensors as inputs.'
             )
     named_sizes: dict[str, int | str] = {}
-    resized = False
     for name, shape in shapes.items():
         if name not in inputs:
             raise UsageError(_unknown_input(name, list(inputs)))
-        resized |= _set_shape(inputs[name], _checked(name, shape), named_sizes)
+        _set_shape(inputs[name], _checked(name, shape), named_sizes)
     _complete_other_inputs(model.graph, named_sizes)
     if shapes:
-        _forget_derived_shapes(model.graph, everything=resized)
+        forget_derived_sizes(model.graph)
 
 
 def _unknown_input(name: str, known: list[str]) -> str:
@@ -53,8 +52,7 @@ def _checked(name: str, shape: Shape) -> list[int | str]:
 
 def _set_shape(
     value: onnx.ValueInfoProto, shape: list[int | str], named_sizes: dict[str, int | str]
-) -> bool:
-    """Returns whether a size that the model had fixed has changed."""
+) -> None:
     tensor = value.type.tensor_type
     declared = list(tensor.shape.dim)
     if tensor.HasField("shape") and len(declared) != len(shape):
@@ -62,13 +60,10 @@ def _set_shape(
             f'input "{value.name}" has {len(declared)} dimensions, but {shape} has {len(shape)}.\n'
             "Give one size for each dimension."
         )
-    resized = False
     for old, size in zip(declared, shape, strict=False):
-        resized |= old.dim_value > 0 and old.dim_value != size
         if _is_named(old):
             named_sizes[old.dim_param] = size
     value.type.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.elem_type, shape))
-    return resized
 
 
 def _is_named(dimension: onnx.TensorShapeProto.Dimension) -> bool:
@@ -95,10 +90,11 @@ def _complete_other_inputs(graph: onnx.GraphProto, named_sizes: dict[str, int | 
                 dimension.dim_param = size
 
 
-def _forget_derived_shapes(graph: onnx.GraphProto, everything: bool) -> None:
+def forget_derived_sizes(graph: onnx.GraphProto) -> None:
+    """Shapes that a file records for its inner values and outputs go stale when inputs change."""
     for nested in all_graphs(graph):
         del nested.value_info[:]
     for value in graph.output:
         for dimension in value.type.tensor_type.shape.dim:
-            if everything or dimension.dim_value <= 0:
+            if not _is_named(dimension):
                 dimension.Clear()

@@ -12,6 +12,8 @@ from pipeline.errors import UnsupportedModelError
 _MICROSOFT_OPERATORS = frozenset(
     {"BiasGelu", "EmbedLayerNormalization", "FastGelu", "Gelu", "SkipLayerNormalization"}
 )
+# TVM computes these with numpy at run time.
+_NOT_COMPILED = frozenset({"Compress", "NonZero", "Unique"})
 _NODES_NAMED = 3
 
 
@@ -23,7 +25,7 @@ def refuse_unsupported(model: onnx.ModelProto, convertible: Set[str]) -> None:
     missing: dict[tuple[str, str], list[str]] = defaultdict(list)
     for node in all_nodes(model.graph):
         known = {"": convertible, "com.microsoft": _MICROSOFT_OPERATORS}.get(node.domain, ())
-        if node.op_type not in known:
+        if node.op_type not in known or node.op_type in _NOT_COMPILED:
             missing[node.domain, node.op_type].append(node.name)
     if not missing:
         return

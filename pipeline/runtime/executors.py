@@ -4,7 +4,7 @@ import ctypes
 import math
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,6 +43,12 @@ class _Context:
     inputs: dict[int, tvm_ffi.Tensor] = field(default_factory=dict)
 
 
+def _release(contexts: deque[_Context], release_unused: Callable[[], None]) -> None:
+    """A virtual machine holds its last results, so it must go before the pool is emptied."""
+    contexts.clear()
+    release_unused()
+
+
 class _MachineExecutor:
     device: str
 
@@ -58,8 +64,8 @@ class _MachineExecutor:
             for name in ("AllocWithScope", "CopyFromBytes", "CopyToBytes")
         )
         self._release_unused = tvm_ffi.get_global_func("vm.builtin.memory_manager.clear")
-        weakref.finalize(self, self._release_unused).atexit = False
         self._idle: deque[_Context] = deque()
+        weakref.finalize(self, _release, self._idle, self._release_unused).atexit = False
         self._shapes_seen: set[tuple[tuple[int, ...], ...]] = set()
         self._weights: list[tvm_ffi.Tensor] = []
 

@@ -90,13 +90,11 @@ def _check_shape(
             f'input "{spec.name}" has shape {format_shape(shape)}, but the model takes '
             f"{format_shape(spec.shape)}.\n{_shape_remedy(spec, shape)}"
         )
+    if shape[:1] == (0,):
+        raise InputError(f'input "{spec.name}" is empty.\nGive at least one item.')
     for axis, size in zip(spec.shape, shape, strict=True):
         if not isinstance(axis, str):
             continue
-        if size == 0:
-            raise InputError(
-                f'input "{spec.name}" is empty along axis "{axis}".\nGive at least one item.'
-            )
         known, owner = sizes.setdefault(axis, (size, spec.name))
         if size != known:
             raise InputError(

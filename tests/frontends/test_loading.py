@@ -109,3 +109,11 @@ def test_graphs_that_cannot_run(body, complaint):
 def test_nodes_out_of_order_are_sorted():
     model = parse_model("g (float[2] x) => (float[2] y) { y = Neg(a)  a = Relu(x) }")
     assert pipeline.compile(model, target="cpu").run({"x": [1.0, -1.0]})["y"].tolist() == [-1, 0]
+
+
+def test_stale_recorded_shapes_are_not_trusted():
+    model = parse_model(
+        """g (float[n,6] x) => (float[1,6] y) <float[1,6] a> {
+            a = Relu(x)  shape = Shape(a)  y = Reshape(x, shape) }"""
+    )
+    assert pipeline.compile(model, target="cpu").run({"x": np.ones((4, 6))})["y"].shape == (4, 6)

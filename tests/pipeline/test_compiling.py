@@ -1,5 +1,3 @@
-import os
-import signal
 import subprocess
 import sys
 
@@ -59,6 +57,15 @@ def test_all_unknown_operators_are_refused_at_once():
     assert 'Mystery (opset 18) in "Mystery_1"' in str(refusal.value)
 
 
+def test_nothing_is_left_to_numpy_at_run_time():
+    model = parse_model("g (float[4] x) => (int64[1,?] y) { y = NonZero(x) }")
+    with pytest.raises(pipeline.UnsupportedModelError, match="NonZero"):
+        pipeline.compile(model, target="cpu")
+    model = parse_model("g (float[1,4] x, int64[1] axes) => (float[?] y) { y = Squeeze(x, axes) }")
+    with pytest.raises(pipeline.UnsupportedModelError, match="no compiled code"):
+        pipeline.compile(model, target="cpu")
+
+
 def test_a_node_that_cannot_be_imported_is_named():
     model = parse_model("g (float[4] x, int64[2] p) => (float[?] y) { y = Pad(x, p) }")
     with pytest.raises(pipeline.UnsupportedModelError, match=r'"Pad_0" \(Pad, opset 18\)'):
@@ -108,15 +115,10 @@ def test_a_missing_compiler_is_reported_before_the_build(monkeypatch):
         pipeline.compile(small_upscaler(), target="cpu")
 
 
-def crash(progress):
-    progress("folding the frobnicator")
-    os.kill(os.getpid(), signal.SIGSEGV)
-
-
 def test_a_native_crash_names_its_stage_and_the_next_build_works():
     with borrowed_worker("pipeline.build_job") as worker:
         with pytest.raises(pipeline.InternalError, match=r"folding the frobnicator \(Segm"):
-            worker.call("starting", f"{__name__}:crash")
+            worker.call("starting", "tests.crashing:crash")
     assert pipeline.compile(small_upscaler(), target="cpu").verification.passed
 
 

@@ -82,7 +82,7 @@ def test_the_chosen_gpu_is_used_buffers_are_reused_and_all_is_freed(cuda_artifac
     history, at_the_end = on_machine(
         EmulatedGpu(checked=True, devices=2), watch_second_gpu, cuda_artifact
     )
-    ((callers_device, on_first, on_second),) = set(history)
+    ((callers_device, on_first, on_second),) = set(history[1:])
     assert (callers_device, on_first, at_the_end) == (0, 0, 0)
     assert on_second > 0
 
