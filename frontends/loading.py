@@ -1,4 +1,4 @@
-"""From what the user has to the two graphs that the pipeline needs: the reference and the clean one."""
+"""From what the user has to the two graphs that a build needs: the reference and the clean one."""
 
 import copy
 import os

@@ -9,7 +9,7 @@ from pipeline.errors import ModelError, UnsupportedModelError
 
 _FRAMEWORK_SUFFIXES = (".pt", ".pt2", ".pth", ".safetensors", ".keras", ".h5", ".tflite")
 _LOOKALIKES = {
-    b"version https://git-lfs": "is a Git LFS pointer, not the model.\nFetch it with `git lfs pull`.",
+    b"version https://git-lfs": "is a Git LFS pointer.\nFetch the model with `git lfs pull`.",
     b"<!doctype html": "is an HTML page, not a model.\nDownload the raw file instead.",
     b"<html": "is an HTML page, not a model.\nDownload the raw file instead.",
 }

@@ -27,11 +27,29 @@ if TYPE_CHECKING:
     from pipeline.verification.checking import verify
 
 __all__ = [
-    "ArtifactError", "DeviceError", "DeviceMemoryError", "EmulatorError", "EngineTiming", "InputError",
-    "InternalError", "MachineError", "Model", "ModelError", "OutputComparison", "PipelineError",
-    "TensorSpec", "UnsupportedModelError", "UsageError", "Verification", "VerificationError",
-    "bench", "compile", "export", "load", "verify",
-]  # fmt: skip
+    "ArtifactError",
+    "DeviceError",
+    "DeviceMemoryError",
+    "EmulatorError",
+    "EngineTiming",
+    "InputError",
+    "InternalError",
+    "MachineError",
+    "Model",
+    "ModelError",
+    "OutputComparison",
+    "PipelineError",
+    "TensorSpec",
+    "UnsupportedModelError",
+    "UsageError",
+    "Verification",
+    "VerificationError",
+    "bench",
+    "compile",
+    "export",
+    "load",
+    "verify",
+]
 
 # Names load on first use, so that the runtime and `--help` never pay for the compiler's imports.
 _HOMES = {

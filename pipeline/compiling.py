@@ -13,6 +13,7 @@ import onnx
 from frontends.loading import Source, clean_graph, load_source, reference_graph
 from frontends.normalize.shapes import Shape
 from pipeline.data.input_files import Examples, resolve_examples
+from pipeline.defaults import EMULATION_LIMIT_SECONDS
 from pipeline.emulation import prepare_emulator
 from pipeline.errors import UsageError
 from pipeline.loading import open_model
@@ -26,7 +27,7 @@ from pipeline.runtime.manifest import KernelInfo, Manifest, WeightInfo
 from pipeline.runtime.model import Model
 from pipeline.runtime.verdict import Verification
 from pipeline.target_names import describe_target, resolve_target
-from pipeline.verification.checking import DEFAULT_EMULATION_LIMIT, CheckOptions, check_artifact
+from pipeline.verification.checking import CheckOptions, check_artifact
 from pipeline.workers import Worker, borrowed_worker
 from targets.cuda.spec import CudaSpec
 from targets.products import BuildOptions
@@ -48,7 +49,7 @@ def compile(
     atol: float | None = None,
     rtol: float | None = None,
     seed: int = 0,
-    emulation_limit: float = DEFAULT_EMULATION_LIMIT,
+    emulation_limit: float = EMULATION_LIMIT_SECONDS,
     device: str = "auto",
     threads: int | None = None,
     emit: str | os.PathLike[str] | None = None,
@@ -102,7 +103,8 @@ def export(source: Source, *, input_shapes: Mapping[str, Shape] | None = None) -
 def _check_options(precision: str, opt_level: int) -> None:
     if precision != "fp32":
         raise UsageError(
-            f'precision "{precision}" is not available.\nUse fp32, which keeps the model\'s own types.'
+            f'precision "{precision}" is not available.\n'
+            "Use fp32, which keeps the model's own types."
         )
     if not isinstance(opt_level, int) or opt_level not in range(4):
         raise UsageError(f"{opt_level!r} is not an optimisation level.\nUse 0, 1, 2 or 3.")

@@ -58,7 +58,7 @@ def _compiler() -> str:
     command = find_compiler()
     with tempfile.TemporaryDirectory() as folder:
         try:
-            arguments = [
+            arguments: list[str | Path] = [
                 "-std=c++17",
                 "-shared",
                 "-fPIC",
@@ -109,7 +109,8 @@ def _cache() -> str:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise MachineError(
-            f"cannot write to {folder}: {error.strerror}.\nSet TVM_PIPELINE_CACHE to another folder."
+            f"cannot write to {folder}: {error.strerror}.\n"
+            "Set TVM_PIPELINE_CACHE to another folder."
         ) from error
     return str(folder)
 
@@ -128,7 +129,8 @@ def _driver(driver: Driver) -> Finding:
 def _gpus(driver: Driver) -> list[Finding]:
     findings = []
     for gpu in driver.gpus:
-        detail = f"cuda:{gpu.index} {gpu.name}, sm_{gpu.architecture}, {gpu.memory_bytes / 2**30:.0f} GiB"
+        memory = f"{gpu.memory_bytes / 2**30:.0f} GiB"
+        detail = f"cuda:{gpu.index} {gpu.name}, sm_{gpu.architecture}, {memory}"
         if gpu.architecture >= OLDEST_ARCHITECTURE:
             findings.append(Finding("GPU", "ok", detail))
         else:

@@ -1,4 +1,4 @@
-"""Run a CUDA artifact on the emulator, in a worker: its stand-in libraries stay out of the user's."""
+"""Run a CUDA artifact on the emulator. A worker keeps its stand-in libraries from the user."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""Every failure that the product reports. Any package may import this module; it imports none of them."""
+"""Every failure that the product reports. Any package may import this module."""
 
 from typing import Any
 

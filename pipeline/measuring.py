@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.data.input_files import Examples, resolve_examples
+from pipeline.defaults import BENCH_SECONDS
 from pipeline.errors import DeviceError, UsageError
 from pipeline.loading import ModelOrPath, artifact_from, load
 from pipeline.progress import Progress, silent
@@ -27,7 +28,6 @@ from pipeline.verification.reference import fastest_session, stored_reference
 from pipeline.verification.sampling import check_seed, sample_inputs
 from pipeline.workers import Worker
 
-DEFAULT_SECONDS = 3.0
 ROUNDS = 10
 # Time for the last engine's threads to stop spinning.
 SETTLING_SECONDS = 0.1
@@ -53,7 +53,7 @@ def bench(
     inputs: Examples | None = None,
     device: str = "auto",
     threads: int | None = None,
-    seconds: float = DEFAULT_SECONDS,
+    seconds: float = BENCH_SECONDS,
     seed: int = 0,
     progress: Progress | None = None,
 ) -> list[EngineTiming]:
@@ -107,9 +107,8 @@ def _gpu_to_time(artifact: Artifact, choice: DeviceChoice) -> int | None:
         raise UsageError(f"the emulator says nothing about speed.\n{remedy}")
     driver = query_driver()
     if all(gpu.is_emulated for gpu in driver.gpus):
-        raise DeviceError(
-            f"timing a CUDA build needs a GPU, but {driver.problem or 'this one is emulated'}.\n{remedy}"
-        )
+        problem = driver.problem or "this one is emulated"
+        raise DeviceError(f"timing a CUDA build needs a GPU, but {problem}.\n{remedy}")
     return choose_gpu(driver, target, choice.index).index
 
 

@@ -19,7 +19,7 @@ from targets.products import TargetSpec
 
 
 def resolve_target(name: str, gpu_index: int | None = None) -> TargetSpec:
-    """`gpu_index` picks the local GPU that a bare `cuda` builds for; otherwise it is all of them."""
+    """`gpu_index` picks the local GPU that a bare `cuda` builds for. None means all."""
     kind, colon, detail = str(name).strip().lower().partition(":")
     if kind == "auto" and not colon:
         usable = not query_driver().is_too_old and _local_gpus(gpu_index)

@@ -17,7 +17,10 @@ from typing import Any
 from pipeline.errors import InternalError, MachineError
 from pipeline.progress import Progress, silent
 
-_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from pipeline.worker_loop import serve; serve()"
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from pipeline.worker_loop import serve; serve()"
+)
 # A worker that was started with other values of these is not reused.
 _SETTINGS = (
     "CXX",

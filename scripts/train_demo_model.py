@@ -93,7 +93,7 @@ def random_patch(pairs: list[Pair], rng: np.random.Generator) -> Pair:
 
     def cut(plane: np.ndarray, zoom: int) -> np.ndarray:
         patch = plane[top * zoom :, left * zoom :][: PATCH_SIDE * zoom, : PATCH_SIDE * zoom]
-        patch = np.rot90(patch.T if mirror else patch, turns)
+        patch = np.rot90(patch.T if mirror else patch, int(turns))
         return 1 - patch if invert else patch
 
     return cut(small, 1), cut(large, FACTOR)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 import tvm
 from tvm import relax, tirx
@@ -116,7 +117,7 @@ def _kernel_table(
     for name, nodes in calls.items():
         flops = own_flops[name] if name in own_flops else _estimated_flops(module[name])
         total = None if flops is None else flops * len(nodes)
-        origin = "rule" if name in own_flops else "generic"
+        origin: Literal["rule", "generic"] = "rule" if name in own_flops else "generic"
         table.append(BuiltKernel(name, merged(nodes), origin, len(nodes), total))
     return table
 

@@ -25,6 +25,8 @@ _NOT_FOR_HAND_BUILT = [
     "tirx.AnnotateEntryFunc",
     "tirx.CommonSubexprElim",
     "tirx.RemoveNoOp",
+    # It may also merge accumulators with a heap buffer, which keeps them out of registers.
+    "tirx.StorageRewrite",
 ]
 
 

@@ -96,6 +96,10 @@ class Graph:
             return np.asarray(value.value)
         return self._constants.get(value)
 
+    def is_folded(self, value: relax.Expr) -> bool:
+        """Whether this is a variable whose binding was replaced by a constant."""
+        return value in self._constants
+
     def _fold(self, node: Node) -> np.ndarray | None:
         """Rearrange the weights and biases that the importer wraps in reshapes and transposes."""
         if node.op not in (*RESHAPES, "permute_dims") or not (extents := extents_of(node.var)):

@@ -74,10 +74,9 @@ class _Lowering:
             self._only_channels_last.remove(value)
             order = channels_first_order(value.ty.ndim)
             self._bind(value, relax.op.permute_dims(self._twins[value], list(order)))
-        elif isinstance(value, relax.Var) and value not in self._emitted_constants:
-            if (array := self._graph.constant(value)) is not None:
-                self._emitted_constants.add(value)
-                self._bind(value, relax.const(np.array(array, order="C")))
+        elif self._graph.is_folded(value) and value not in self._emitted_constants:
+            self._emitted_constants.add(value)
+            self._bind(value, relax.const(np.array(self._graph.constant(value), order="C")))
         return value
 
     def _emit_generic(self, node: Node) -> None:

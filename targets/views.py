@@ -5,6 +5,7 @@ digits and reorder the digits, so the element's address stays a sum of digit tim
 broadcasting and pixel shuffle are all such sums.
 """
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Sequence
@@ -49,7 +50,7 @@ class Placement:
     def pixel_stride(self) -> int | None:
         """The constant step from pixel to pixel, across rows and images too, if there is one."""
         digits = [pair for axis in (BATCH, ROW, COLUMN) for pair in self.axes[axis]]
-        steps = zip(digits, digits[1:], strict=False)
+        steps = itertools.pairwise(digits)
         if any(outer != digit.extent * inner for (_, outer), (digit, inner) in steps):
             return None
         return digits[-1][1] if digits else 0

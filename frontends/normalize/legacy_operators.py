@@ -96,8 +96,9 @@ def _refuse_if(inputs: int, form: str) -> Rule:
     def rule(edit: NodeEditor) -> None:
         if len(edit.node.input) == inputs:
             raise UnsupportedModelError(
-                f'node "{edit.node.name}" is {edit.node.op_type} of opset {edit.opset} with {form}, '
-                "which has no later equivalent.\nExport the model again with opset 7 or later."
+                f'node "{edit.node.name}" is {edit.node.op_type} of opset {edit.opset} '
+                f"with {form}, which has no later equivalent.\n"
+                "Export the model again with opset 7 or later."
             )
 
     return rule

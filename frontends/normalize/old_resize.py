@@ -12,7 +12,7 @@ _SCALES = 2
 
 
 def keep_old_sampling(model: onnx.ModelProto, opset: int) -> None:
-    """Run after folding. Nearest sampling rounded down on an axis that grew, and up on the others."""
+    """Run after folding. Nearest sampling rounded down where an axis grew, and otherwise up."""
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
 
     def rule(edit: NodeEditor) -> None:

@@ -21,7 +21,10 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
     for name in (*(n for node in nodes for n in node.input), *(v.name for v in graph.output)):
         if name not in defined:
             raise ModelError(f'the model uses "{name}", which nothing defines.\nExport it again.')
-    needs = {i: [producers[n] for n in _names_read(node) if n in producers] for i, node in enumerate(nodes)}
+    needs = {
+        i: [producers[n] for n in _names_read(node) if n in producers]
+        for i, node in enumerate(nodes)
+    }
     if all(earlier < i for i in needs for earlier in needs[i]):
         return
     try:

@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 import pipeline
 from pipeline.cli import console, flags
+from pipeline.defaults import BENCH_SECONDS, EMULATION_LIMIT_SECONDS
 from pipeline.errors import MachineError, UsageError, VerificationError
 
 if TYPE_CHECKING:
@@ -58,7 +59,8 @@ def _check_destination(output: Path, source: Path) -> None:
         raise UsageError(f"{output} is a folder.\nName the file to write with -o.")
     if output.exists() and source.exists() and output.samefile(source):
         raise UsageError(
-            f"writing {output} would destroy the file that it is made from.\nChoose another with -o."
+            f"writing {output} would destroy the file that it is made from.\n"
+            "Choose another with -o."
         )
 
 
@@ -95,7 +97,7 @@ def compile_command(
     atol: flags.Atol = None,
     rtol: flags.Rtol = None,
     seed: flags.Seed = 0,
-    emulation_limit: flags.EmulationLimit = 120,
+    emulation_limit: flags.EmulationLimit = EMULATION_LIMIT_SECONDS,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     as_json: flags.Json = False,
@@ -215,7 +217,7 @@ def verify_command(
     atol: flags.Atol = None,
     rtol: flags.Rtol = None,
     seed: flags.Seed = 0,
-    emulation_limit: flags.EmulationLimit = 120,
+    emulation_limit: flags.EmulationLimit = EMULATION_LIMIT_SECONDS,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     as_json: flags.Json = False,
@@ -242,7 +244,7 @@ def bench_command(
     mean: flags.Mean = "0",
     std: flags.Std = "1",
     seed: flags.Seed = 0,
-    seconds: Annotated[float, Option(help="How long to time each engine.")] = 3,
+    seconds: Annotated[float, Option(help="How long to time each engine.")] = BENCH_SECONDS,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     as_json: flags.Json = False,

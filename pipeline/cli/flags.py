@@ -80,7 +80,8 @@ def parse_input_shapes(entries: list[str] | None) -> dict[str, list[int | str]]:
         while position < len(entry):
             if not (found := _SHAPE_ENTRY.match(entry, position)):
                 raise UsageError(
-                    f'cannot read --input-shapes "{entry}".\nWrite NAME:1x3x224x224 or NAME:[batch,3,224,224].'
+                    f'cannot read --input-shapes "{entry}".\n'
+                    "Write NAME:1x3x224x224 or NAME:[batch,3,224,224]."
                 )
             if found[4]:  # An x separates sizes only beside a digit, so "max_length" stays whole.
                 sizes = re.split(r",|(?<=\d)x|x(?=\d)", found[4])
@@ -96,7 +97,8 @@ def _size(text: str) -> int | str:
         return int(text)
     if not text.isidentifier():
         raise UsageError(
-            f'"{text}" is not a size in --input-shapes.\nGive a whole number, or a name for a dynamic axis.'
+            f'"{text}" is not a size in --input-shapes.\n'
+            "Give a whole number, or a name for a dynamic axis."
         )
     return text
 

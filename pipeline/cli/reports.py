@@ -44,7 +44,8 @@ def verification_report(verification: Verification) -> list[str]:
     if counts := verification.emulator_counts:
         lines.append(
             f"  {counts.launches} launches, {counts.flops / 1e9:.3g} GFLOP, "
-            f"{_size(counts.global_read_bytes)} of global and {_size(counts.shared_read_bytes)} of shared reads"
+            f"{_size(counts.global_read_bytes)} of global and "
+            f"{_size(counts.shared_read_bytes)} of shared reads"
         )
     return lines
 

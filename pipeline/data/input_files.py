@@ -4,6 +4,7 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -70,7 +71,7 @@ def resolve_examples(
     if isinstance(examples, InputFiles):
         examples = examples.read(specs)
     if not isinstance(examples, Mapping):
-        ordered = examples if isinstance(examples, tuple | list) else [examples]
+        ordered: Sequence[Any] = examples if isinstance(examples, tuple | list) else [examples]
         if len(ordered) != len(specs):
             raise InputError(
                 f"{len(ordered)} inputs were given, but the model takes {len(specs)}.\n"
@@ -119,5 +120,6 @@ def _read_numpy(path: Path) -> np.ndarray | dict[str, np.ndarray]:
         ) from error
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(
-            f"{path} is damaged, or does not hold plain arrays.\nSave it again with numpy.save or numpy.savez."
+            f"{path} is damaged, or does not hold plain arrays.\n"
+            "Save it again with numpy.save or numpy.savez."
         ) from error

@@ -69,7 +69,7 @@ def read_picture(path: Path) -> np.ndarray:
         raise InputError(
             f"cannot read {path} as a picture: {error}.\nGive a picture, .npy or .npz file."
         ) from error
-    grey = grey / 257 if picture.mode != "F" else grey * (255 if grey.max() <= 1 else 1)
+    grey = grey * np.float32(1 / 257 if picture.mode != "F" else 255 if grey.max() <= 1 else 1)
     return np.stack([grey, grey, grey, np.full_like(grey, 255)], axis=-1)
 
 
@@ -94,7 +94,7 @@ def _resized(planes: np.ndarray, height: int, width: int) -> np.ndarray:
         Image.fromarray(np.ascontiguousarray(plane, np.float32)).resize((width, height), _BICUBIC)
         for plane in np.moveaxis(planes, -1, 0)
     ]
-    return np.stack(resized, axis=-1)
+    return np.stack([np.asarray(plane) for plane in resized], axis=-1)
 
 
 def picture_as_input(

@@ -92,7 +92,8 @@ def read_artifact(path: Path) -> Artifact:
     ) as error:
         if path.suffix.lower() == ".onnx":
             raise ArtifactError(
-                f"{path} is a model, not a compiled artifact.\nRun `tvm-pipeline compile` on it first."
+                f"{path} is a model, not a compiled artifact.\n"
+                "Run `tvm-pipeline compile` on it first."
             ) from error
         raise ArtifactError(
             f"{path} is damaged, or is not a .tvmp artifact ({error}).\n{_REBUILD}"

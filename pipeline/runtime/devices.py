@@ -39,7 +39,8 @@ class DeviceChoice:
         )
         if not found:
             raise UsageError(
-                f'unknown device "{device}".\nUse auto, cpu, cuda, cuda:N, emulator or emulator:checked.'
+                f'unknown device "{device}".\n'
+                "Use auto, cpu, cuda, cuda:N, emulator or emulator:checked."
             )
         if threads is not None and not (
             isinstance(threads, int | np.integer) and 1 <= threads <= MAX_THREADS

@@ -197,7 +197,7 @@ class GpuExecutor(_MachineExecutor):
         if "out of memory" in words:
             return DeviceMemoryError(
                 f"{where} is out of memory; it has {gpu.memory_bytes / 2**30:.1f} GiB in all.\n"
-                "Use a smaller batch, stop other programs on it, or choose another with --device cuda:N."
+                "Use a smaller batch, stop other programs on it, or choose another with --device."
             )
         if "insufficient" in words or "unsupported ptx version" in words:
             return DeviceError(f"the NVIDIA driver is too old for this model.\n{DRIVER_REMEDY}")
@@ -207,7 +207,8 @@ class GpuExecutor(_MachineExecutor):
             or "jit compiler not found" in words
         ):
             return DeviceError(
-                f"the model has no code for {where}.\nCompile it with --target cuda:sm_{gpu.architecture}."
+                f"the model has no code for {where}.\n"
+                f"Compile it with --target cuda:sm_{gpu.architecture}."
             )
         if "cuda" in words and "ErrorContext" not in message:
             return DeviceError(

@@ -124,7 +124,8 @@ def choose_gpu(driver: Driver, target: TargetInfo, index: int | None) -> Gpu:
     gpu = candidates[0]
     raise DeviceError(
         f"the model is built for {target.name}, which cuda:{gpu.index} ({gpu.name}, "
-        f"sm_{gpu.architecture}) is too old to run.\nCompile it with --target cuda:sm_{gpu.architecture}."
+        f"sm_{gpu.architecture}) is too old to run.\n"
+        f"Compile it with --target cuda:sm_{gpu.architecture}."
     )
 
 

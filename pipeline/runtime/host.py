@@ -28,7 +28,8 @@ def check_host(target: TargetInfo) -> None:
         )
     if missing := sorted(set(target.cpu_features) - cpu_features()):
         raise DeviceError(
-            f"the model was built for {target.name}, and this processor lacks {', '.join(missing)}.\n"
+            f"the model was built for {target.name}, and this processor lacks "
+            f"{', '.join(missing)}.\n"
             "Compile it here with --target cpu, or for a lower level such as cpu:x86-64-v2."
         )
 

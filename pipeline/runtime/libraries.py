@@ -76,7 +76,8 @@ def _load_from_memory(digest: str, code: memoryview) -> ModelLibrary:
     except OSError as error:
         os.close(descriptor)
         raise MachineError(
-            f"cannot load the model's code: {error}.\nCompile it on a system no newer than this one."
+            f"cannot load the model's code: {error}.\n"
+            "Compile it on a system no newer than this one."
         ) from error
     return ModelLibrary(
         tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so"), symbols

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from pipeline.data.input_files import Examples, resolve_examples
+from pipeline.defaults import EMULATION_LIMIT_SECONDS
 from pipeline.emulation import EmulatedExecutor
 from pipeline.errors import DeviceError, InputError, UsageError, VerificationError
 from pipeline.loading import ModelOrPath, artifact_from
@@ -23,9 +24,8 @@ from pipeline.verification.comparison import Tolerance, compare_output, default_
 from pipeline.verification.reference import Reference, ReferenceFailure, stored_reference
 from pipeline.verification.sampling import check_seed, sample_inputs
 
-DEFAULT_EMULATION_LIMIT = 120.0
 # On the high side, so that only hopeless models are turned away unseen. A timer stops the others.
-EMULATED_FLOPS_PER_CORE = 3e9
+EMULATED_FLOPS_PER_CORE = 2e9
 
 Inputs = dict[str, np.ndarray]
 
@@ -59,7 +59,7 @@ def verify(
     atol: float | None = None,
     rtol: float | None = None,
     seed: int = 0,
-    emulation_limit: float = DEFAULT_EMULATION_LIMIT,
+    emulation_limit: float = EMULATION_LIMIT_SECONDS,
     progress: Progress | None = None,
 ) -> Verification:
     """Compare a model, or a `.tvmp` file, with onnxruntime on this machine.

@@ -12,7 +12,7 @@ from pipeline.runtime.signature import format_shape
 from pipeline.runtime.verdict import OutputComparison
 
 # The error allowed, as a fraction of the output's scale and again of each element.
-_FRACTIONS = {
+_FRACTIONS: dict[int, float] = {
     onnx.TensorProto.DOUBLE: 1e-9,
     onnx.TensorProto.FLOAT: 1e-4,
     onnx.TensorProto.FLOAT16: 1e-2,

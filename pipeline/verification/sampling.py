@@ -11,7 +11,7 @@ from frontends.traversal import all_nodes
 from pipeline.errors import UsageError
 from pipeline.runtime.signature import TensorSpec
 
-# Sizes for dynamic axes. A batch above 1 shows mix-ups between items, and 32 survives most poolings.
+# Sizes for dynamic axes. A batch above 1 shows mix-ups between items; 32 survives most poolings.
 BATCH_SIZE = 2
 AXIS_SIZE = 32
 
@@ -39,7 +39,7 @@ def check_seed(seed: int) -> None:
 def sample_inputs(
     model: onnx.ModelProto, specs: Sequence[TensorSpec], seed: int
 ) -> Iterator[dict[str, np.ndarray]]:
-    """First with floats of both signs; then positive ones, for a model that takes a log or a root."""
+    """First floats of both signs; then positive ones, for a model that takes a log or a root."""
     sizes: dict[str, int] = {}
     for spec in specs:
         for axis, size in enumerate(spec.shape):
@@ -51,6 +51,7 @@ def sample_inputs(
         inputs = {}
         for spec in specs:
             shape = [sizes[size] if isinstance(size, str) else size for size in spec.shape]
+            values: np.ndarray
             if np.dtype(spec.dtype).kind == "f":
                 values = rng.uniform(lowest, 1, shape)
             else:

@@ -5,12 +5,12 @@ from pathlib import Path
 import tvm
 from tvm import tirx
 
+from targets.codegen import generate_code, link_library
 from targets.convolution import ConvKernel, ConvTask, KernelLibrary
 from targets.cpu.direct import direct_kernel
 from targets.cpu.generic import schedule_generic
 from targets.cpu.spec import CpuSpec
 from targets.cpu.winograd import plan_winograd, winograd_kernel
-from targets.codegen import generate_code, link_library
 from targets.products import BuildOptions, BuiltKernel
 from targets.toolchain import compile_cached
 

@@ -80,7 +80,7 @@ class ChannelVectors:
         return tirx.min(vector * self.lanes, self.channels - self.used_lanes)
 
     def pack(self, weights: np.ndarray, panel_vectors: int) -> np.ndarray:
-        """[..., depth, channels] as [..., panels, depth, panel width]: the order they are read in."""
+        """[..., depth, channels] as [..., panels, depth, panel width], in reading order."""
         panels = ceil_div(self.count, panel_vectors)
         starts = np.arange(panels * panel_vectors) * self.lanes
         starts = np.minimum(starts, self.channels - self.used_lanes)

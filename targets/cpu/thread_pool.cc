@@ -25,7 +25,7 @@ struct ParallelEnvironment {
 using Task = int (*)(int index, ParallelEnvironment* environment, void* closure);
 
 // Threads claim tasks one at a time, so one that is descheduled holds up only a small share.
-constexpr int kTasksPerThread = 8;
+constexpr int kTasksPerThread = 16;
 // Long enough to bridge the gap between two kernels, short enough to leave an idle core free.
 constexpr int64_t kSpinNanoseconds = 200'000;
 

@@ -10,6 +10,7 @@ from tvm import tirx
 from tvm.s_tir import dlight
 
 from pipeline.errors import InternalError
+from targets.codegen import generate_code, link_library
 from targets.convolution import ConvKernel, ConvTask, KernelLibrary
 from targets.cuda.driverless import enable_cuda_builds
 from targets.cuda.nvrtc import KernelResources, compile_fatbin, nvrtc_version
@@ -17,7 +18,6 @@ from targets.cuda.spec import CudaSpec
 from targets.cuda.tiled_conv import tiled_conv_kernel
 from targets.cuda.tiling import choose_tiling
 from targets.emitting import emit
-from targets.codegen import generate_code, link_library
 from targets.legalize import CUDA_DEFINITIONS
 from targets.products import BuildOptions, BuiltKernel
 

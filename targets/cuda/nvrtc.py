@@ -1,4 +1,4 @@
-"""CUDA source to a fatbin, with NVIDIA's compiler libraries from pip. Needs no driver or toolkit."""
+"""CUDA source to a fatbin, with NVIDIA's compiler libraries from pip. No toolkit is needed."""
 
 import ctypes
 import importlib.util
@@ -121,7 +121,10 @@ def _compile(source: str, architecture: int) -> _Compiled:
 
 
 def _parse_resources(log: str) -> dict[str, KernelResources]:
-    report = r"entry function '(\w+)'.*?(\d+) bytes spill stores, (\d+) bytes spill loads.*?Used (\d+) registers"
+    report = (
+        r"entry function '(\w+)'.*?(\d+) bytes spill stores, (\d+) bytes spill loads"
+        r".*?Used (\d+) registers"
+    )
     return {
         name: KernelResources(int(registers), int(stores) + int(loads))
         for name, stores, loads, registers in re.findall(report, log, re.DOTALL)

@@ -198,7 +198,7 @@ class ConvTiling:
 def _best_pitch(
     columns: int, width: int, thread_rows: int, thread_columns: int, steps: tuple[int, int]
 ) -> tuple[int, int]:
-    """The row pitch with the fewest bank conflicts, and the cycles that a warp's load then takes."""
+    """The row pitch with the fewest bank conflicts, and the cycles that a warp's load takes."""
 
     def cycles(pitch: int) -> int:
         starts = [
@@ -247,7 +247,7 @@ def choose_tiling(shape: ConvShape, gpu: CudaSpec) -> ConvTiling | None:
     """None where even the smallest tile's halo does not fit, as with a very wide dilation."""
     best, fewest = None, math.inf
     for tiling in sorted(candidates(shape), key=lambda tiling: -tiling.sums.size):
-        if tiling.least_cycles(gpu) < fewest and tiling.fits(gpu):
-            if (cycles := tiling.estimated_cycles(gpu)) < fewest:
-                best, fewest = tiling, cycles
+        may_win = tiling.least_cycles(gpu) < fewest and tiling.fits(gpu)
+        if may_win and (cycles := tiling.estimated_cycles(gpu)) < fewest:
+            best, fewest = tiling, cycles
     return best

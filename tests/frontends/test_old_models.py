@@ -78,7 +78,12 @@ def test_operators_before_opset_7(opset, body, expected):
 def test_later_opsets_keep_their_meaning(opset, body):
     scales, shrink = np.array([1, 1, 3, 2], "f"), np.array([1, 1, 2 / 3, 0.75], "f")
     text = f"g (float[1,2,6,8] x) => (float[?,?,?,?] y) {{ {body} }}"
-    model, x = parse_model(text, opset, scales=scales, shrink=shrink, shrink_x=np.array([1, 1, 1, 0.375], "f")), X.ravel()[:48].repeat(2)
+    model, x = (
+        parse_model(
+            text, opset, scales=scales, shrink=shrink, shrink_x=np.array([1, 1, 1, 0.375], "f")
+        ),
+        X.ravel()[:48].repeat(2),
+    )
     inputs = {"x": x.reshape(1, 2, 6, 8) + np.arange(8, dtype="f")}
     ours = pipeline.compile(model, target="cpu", verify=False).run(inputs)["y"]
     np.testing.assert_allclose(ours, run_onnxruntime(model, inputs)["y"], rtol=1e-5, atol=1e-5)

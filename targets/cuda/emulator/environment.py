@@ -30,7 +30,10 @@ def emulator_environment(gpu: EmulatedGpu) -> dict[str, str]:
             "Set TVM_PIPELINE_CACHE to another folder."
         )
     root = str(Path(__file__).parents[3])
-    start = f"import sys; sys.path.insert(1, {root!r}); from targets.cuda.emulator.jit import main; main()"
+    start = (
+        f"import sys; sys.path.insert(1, {root!r}); "
+        "from targets.cuda.emulator.jit import main; main()"
+    )
     settings = (gpu.checked, gpu.architecture, gpu.devices, gpu.memory_bytes, gpu.driver_version)
     return {
         **os.environ,

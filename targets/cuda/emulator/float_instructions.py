@@ -81,7 +81,8 @@ def _rounded(kind: str, rounding: str | None, template: str, values: list[str]) 
         return f"({template.format(*values)})"
     names = [f"x{i}" for i in range(len(values))]
     parameters = ",".join(f"auto {name}" for name in names)
-    return f"rounded<{kind}>({rounding},[]({parameters}){{return {template.format(*names)};}},{','.join(values)})"
+    function = f"[]({parameters}){{return {template.format(*names)};}}"
+    return f"rounded<{kind}>({rounding},{function},{','.join(values)})"
 
 
 def _clamper(op: Decoded) -> Callable[[str], str]:

@@ -80,8 +80,8 @@ _HEADER = re.compile(
     rf"\.(entry|func)\s*(?:\(([^)]*)\))?\s*({_NAME})\s*(?:\(([^)]*)\))?([^{{;]*)([{{;])", re.DOTALL
 )
 _VARIABLE = re.compile(
-    rf"(?:\.(?:extern|visible|weak)\s+)*\.(global|const|shared|local|param)\b([^=]*?)"
-    rf"(?<![\w.$])([A-Za-z_$%][\w$]*)\s*(?:\[(\d*)\])?\s*(?:=\s*(.*))?",
+    r"(?:\.(?:extern|visible|weak)\s+)*\.(global|const|shared|local|param)\b([^=]*?)"
+    r"(?<![\w.$])([A-Za-z_$%][\w$]*)\s*(?:\[(\d*)\])?\s*(?:=\s*(.*))?",
     re.DOTALL,
 )
 _TOKEN = re.compile(rf"[{{}}]|{_NAME}\s*:\s*\.branchtargets[^;]*;|{_NAME}:(?!:)|[^\s;][^;]*;")

@@ -90,7 +90,8 @@ class _Translation:
     def _description(self, static: list[Variable], tables: list[Variable]) -> Iterator[str]:
         kernel, functions = self._kernel, self._functions.values()
         arguments = "".join(f",u64(arguments[{i}])" for i in range(len(kernel.parameters)))
-        yield f"static void run(Thread& thread,void** arguments){{{identifier(kernel.name)}(thread{arguments});}}"
+        call = f"{identifier(kernel.name)}(thread{arguments});"
+        yield f"static void run(Thread& thread,void** arguments){{{call}}}"
         # Each list ends in a spare entry, since C++ has no empty arrays.
         yield f"static const u32 shared_sizes[]={{{''.join(f'{v.size},' for v in static)}0}};"
         ranges = "".join(f"{{{identifier(v.name)},{v.size}}}," for v in tables)
@@ -188,7 +189,8 @@ def _declaration(statement: Variable | Label | BranchTargets | Brace) -> str:
     if isinstance(statement, Label):
         return f"{name}:;"
     if isinstance(statement, BranchTargets):
-        return f"static void* const {name}[]={{{','.join('&&' + identifier(t) for t in statement.labels)}}};"
+        addresses = ",".join(f"&&{identifier(label)}" for label in statement.labels)
+        return f"static void* const {name}[]={{{addresses}}};"
     if statement.space == "shared":
         return ""
     # Assigned rather than initialised, so that a jump may pass it.

@@ -1,0 +1,4 @@
+"""Defaults that the API and the command line share."""
+
+EMULATION_LIMIT_SECONDS = 120.0
+BENCH_SECONDS = 3.0

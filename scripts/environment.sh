@@ -1,0 +1,49 @@
+# Sourced by the other scripts: makes .venv, installs the package there, and activates it.
+# The argument is what pip should install, such as "." or ".[dev]".
+
+set_up_environment() {
+  local root python stamp
+  root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+  ensure_compiler
+  if [ ! -x "$root/.venv/bin/pip" ]; then
+    python=$(find_python)
+    "$python" -m venv "$root/.venv" ||
+      fail "cannot create a virtual environment. On Debian or Ubuntu: apt install python3-venv"
+  fi
+  export PATH="$root/.venv/bin:$PATH"
+  stamp="$root/.venv/installed$1"
+  if ! cmp -s "$root/pyproject.toml" "$stamp"; then
+    echo "Installing tvm-pipeline and its dependencies into .venv..." >&2
+    (cd "$root" && python -m pip install --quiet --editable "$1")
+    cp "$root/pyproject.toml" "$stamp"
+  fi
+}
+
+find_python() {
+  local candidate
+  for candidate in "${PYTHON:-python3}" python3.14 python3.13 python3.12 python3.11; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done
+  fail "Python 3.11 or later was not found. Install it, or set PYTHON to its path."
+}
+
+# Installs the compiler only for root, as in a new container. Others are told the command.
+ensure_compiler() {
+  if [ -n "${CXX:-}" ] || command -v c++ >/dev/null || command -v g++ >/dev/null ||
+    command -v clang++ >/dev/null; then
+    return
+  elif [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+    echo "Installing g++..." >&2
+    apt-get update -qq >&2 && apt-get install -qq --yes g++ >&2
+  else
+    fail "no C++ compiler was found. Install one: apt install g++, or dnf install gcc-c++"
+  fi
+}
+
+fail() {
+  echo "error: $1" >&2
+  exit 3
+}
