@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 from pipeline.errors import UsageError
 
-ModelFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.")]
-ArtifactFile = Annotated[Path, Argument(metavar="ARTIFACT", help="A .tvmp file.")]
+ModelFile = Annotated[Path, Argument(help="An ONNX file.")]
+ArtifactFile = Annotated[Path, Argument(help="A .tvmp file.")]
 
 Target = Annotated[
     str,

@@ -67,7 +67,13 @@ def _load_from_memory(digest: str, code: memoryview) -> ModelLibrary:
 
     The descriptor stays open: the loader knows libraries by path, so the number must not be reused.
     """
-    descriptor = os.memfd_create(f"tvmp-{digest[:16]}.so")
+    # Through the C library, since conda's builds of Python lack os.memfd_create.
+    libc, close_on_exec = ctypes.CDLL(None, use_errno=True), 1
+    if (descriptor := libc.memfd_create(f"tvmp-{digest[:16]}.so".encode(), close_on_exec)) < 0:
+        raise MachineError(
+            f"cannot load the model's code: {os.strerror(ctypes.get_errno())}.\n"
+            "Raise the limit on open files, or allow memfd_create in the sandbox."
+        )
     with os.fdopen(descriptor, "wb", closefd=False) as file:
         file.write(code)
     path = f"/proc/self/fd/{descriptor}"
