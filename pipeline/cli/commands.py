@@ -265,7 +265,7 @@ def bench_command(
 
 
 def demo_command(
-    folder: Annotated[Path, Argument(metavar="[DIR]", help="Where to write.")] = Path(
+    folder: Annotated[Path, Argument(help="Where to write.")] = Path(
         "tvm-pipeline-demo"
     ),
     inputs: Annotated[Path | None, Option(metavar="PICTURE", help="Default: a test chart.")] = None,
