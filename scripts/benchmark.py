@@ -44,9 +44,12 @@ def measure(path: Path, thread_counts: list[int], seconds: float) -> None:
     for label, winograd in (("cpu", True), ("cpu --no-winograd", False)):
         model = pipeline.compile(path, target="cpu", winograd=winograd)
         for threads in thread_counts:
-            print(" ", speed_row(f"{label}, {threads} thread(s)", model, threads, seconds), flush=True)
+            print(
+                " ", speed_row(f"{label}, {threads} thread(s)", model, threads, seconds), flush=True
+            )
     ours, generic = (
-        pipeline.compile(path, target="cuda", device="emulator", opt_level=level) for level in (3, 1)
+        pipeline.compile(path, target="cuda", device="emulator", opt_level=level)
+        for level in (3, 1)
     )
     needed = sum(kernel.flops_needed or 0 for kernel in ours.kernels) or 1
     print(" ", count_row("cuda", ours, needed))

@@ -6,7 +6,10 @@ from typing import Protocol
 import tvm
 
 from targets.convolution import KernelLibrary
-from targets.products import BuiltKernel
+from targets.cpu.backend import CpuBackend
+from targets.cpu.spec import CpuSpec
+from targets.cuda.backend import CudaBackend
+from targets.products import BuildOptions, BuiltKernel
 
 
 class Backend(Protocol):
@@ -23,3 +26,9 @@ class Backend(Protocol):
         """Add what the code generator reported about a kernel."""
 
     def tool_versions(self) -> dict[str, str]: ...
+
+
+def backend_for(options: BuildOptions) -> Backend:
+    if isinstance(options.target, CpuSpec):
+        return CpuBackend(options.target, options)
+    return CudaBackend(options.target, options)

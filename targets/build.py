@@ -8,10 +8,7 @@ from typing import Literal
 import tvm
 from tvm import relax, tirx
 
-from targets.backend import Backend
-from targets.cpu.backend import CpuBackend
-from targets.cpu.spec import CpuSpec
-from targets.cuda.backend import CudaBackend
+from targets.backend import backend_for
 from targets.emitting import emit
 from targets.legalize import legalize_operators
 from targets.lowering import Lowered, lower_to_kernels
@@ -36,11 +33,7 @@ def build(
     announce: Callable[[str], None],
 ) -> Built:
     """Build `module` into `folder`. `announce` hears of each stage as it starts."""
-    backend: Backend
-    if isinstance(options.target, CpuSpec):
-        backend = CpuBackend(options.target, options)
-    else:
-        backend = CudaBackend(options.target, options)
+    backend = backend_for(options)
     emit(options.emit, "2-imported.relax.py", module.script)
 
     announce("constructing kernels")

@@ -265,9 +265,7 @@ def bench_command(
 
 
 def demo_command(
-    folder: Annotated[Path, Argument(help="Where to write.")] = Path(
-        "tvm-pipeline-demo"
-    ),
+    folder: Annotated[Path, Argument(help="Where to write.")] = Path("tvm-pipeline-demo"),
     inputs: Annotated[Path | None, Option(metavar="PICTURE", help="Default: a test chart.")] = None,
     threads: flags.Threads = None,
     as_json: flags.Json = False,
