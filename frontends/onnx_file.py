@@ -1,48 +1,113 @@
-"""Read an ONNX file, and say what is wrong with one that cannot be read."""
+"""Read an ONNX file without reading its weights, and say what is wrong with one that is bad."""
 
+import io
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from pipeline.errors import ModelError, UnsupportedModelError
+from frontends.limits import MAX_GRAPH_DEPTH, nested_too_deeply
+from frontends.storage import INLINE_BYTES, OWN_FILE, point_at
+from pipeline.errors import ModelError
 
-_FRAMEWORK_SUFFIXES = (".pt", ".pt2", ".pth", ".safetensors", ".keras", ".h5", ".tflite")
-_LOOKALIKES = {
-    b"version https://git-lfs": "is a Git LFS pointer.\nFetch the model with `git lfs pull`.",
-    b"<!doctype html": "is an HTML page, not a model.\nDownload the raw file instead.",
-    b"<html": "is an HTML page, not a model.\nDownload the raw file instead.",
+# The fields that lead from a model to its tensors, by their numbers in onnx.proto.
+_WAYS_TO_TENSORS = {
+    "model": {7: "graph"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 11: "graph"},
+    "tensor": {},
 }
+_RAW_DATA = 9
+_VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
+
+
+class Field(NamedTuple):
+    """One field of a protobuf message. Its tag is at `start`, and its value at `body`."""
+
+    number: int
+    is_delimited: bool
+    start: int
+    body: int
+    end: int
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
-    """The model, with any external data loaded into it."""
-    if path.is_dir() or path.suffix.lower() in _FRAMEWORK_SUFFIXES:
-        raise UnsupportedModelError(
-            f"{path} is not an ONNX file.\nExport the model to ONNX, and compile that."
-        )
+    """Its large tensors refer to their places in the file, as external data."""
     try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}.\nCheck the path.") from error
-    if not content:
-        raise ModelError(f"{path} is empty.\nDownload or export it again.")
-    for start, complaint in _LOOKALIKES.items():
-        if content[:256].lstrip().lower().startswith(start):
-            raise ModelError(f"{path} {complaint}")
-    try:
-        model = onnx.ModelProto.FromString(content)
+        with path.open("rb") as file:
+            size = file.seek(0, io.SEEK_END)
+            model = onnx.ModelProto.FromString(_without_weights(file, "model", 0, size))
         if not model.graph.output:
             raise DecodeError("it holds no graph")
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}.\nCheck the path.") from error
     except DecodeError as error:
         raise ModelError(
             f"{path} is truncated, or is not an ONNX model.\nDownload or export it again."
         ) from error
-    try:
-        onnx.load_external_data_for_model(model, str(path.parent))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise ModelError(
-            f"cannot read the external data of {path}: {error}\n"
-            "Its data files must be whole, and in the model's own folder."
-        ) from error
     return model
+
+
+def fields(file: BinaryIO, position: int, end: int) -> Iterator[Field]:
+    """The fields of the message between two positions. The last may claim to go beyond `end`."""
+    while position < end:
+        file.seek(position)
+        number, kind = divmod(_read_varint(file), 8)
+        if kind in (_VARINT, _DELIMITED):
+            value = _read_varint(file)
+            length = value if kind == _DELIMITED else 0
+        elif kind in _FIXED_BYTES:
+            length = _FIXED_BYTES[kind]
+        else:
+            raise DecodeError("unknown wire type")
+        if number == 0:
+            raise DecodeError("no field has number 0")
+        field = Field(number, kind == _DELIMITED, position, file.tell(), file.tell() + length)
+        yield field
+        position = field.end
+
+
+def _without_weights(file: BinaryIO, kind: str, start: int, end: int, depth: int = 0) -> bytes:
+    """Protobuf parses only whole messages, which would hold the weights in memory twice."""
+    if depth > MAX_GRAPH_DEPTH + 1:
+        raise nested_too_deeply()
+    parts = []
+    for field in fields(file, start, end):
+        if field.end > end:
+            raise DecodeError("a field is cut short")
+        length = field.end - field.body
+        inner = _WAYS_TO_TENSORS[kind].get(field.number) if field.is_delimited else None
+        if kind == "tensor" and field.number == _RAW_DATA and length > INLINE_BYTES:
+            reference = onnx.TensorProto()
+            point_at(reference, OWN_FILE, field.body, length)
+            parts.append(reference.SerializeToString())
+        elif inner:
+            below = depth + (inner == "graph")
+            content = _without_weights(file, inner, field.body, field.end, below)
+            parts += [_varint(field.number * 8 + _DELIMITED), _varint(len(content)), content]
+        else:
+            file.seek(field.start)
+            parts.append(file.read(field.end - field.start))
+    return b"".join(parts)
+
+
+def _read_varint(file: BinaryIO) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        if not (byte := file.read(1)):
+            break
+        value |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            return value
+    raise DecodeError("a number is cut short")
+
+
+def _varint(value: int) -> bytes:
+    digits = bytearray()
+    while value >= 0x80:
+        value, low = divmod(value, 0x80)
+        digits.append(low | 0x80)
+    return bytes([*digits, value])

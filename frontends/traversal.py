@@ -5,17 +5,52 @@ from collections.abc import Iterator
 import onnx
 
 
+def nested_graphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
 def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
     for node in graph.node:
-        for attribute in node.attribute:
-            for nested in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from all_graphs(nested)
+        for nested in nested_graphs(node):
+            yield from all_graphs(nested)
 
 
 def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     for nested in all_graphs(graph):
         yield from nested.node
+
+
+def function_nodes(function: onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+    for node in function.node:
+        yield node
+        for nested in nested_graphs(node):
+            yield from all_nodes(nested)
+
+
+def model_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Those of its local functions too."""
+    yield from all_nodes(model.graph)
+    for function in model.functions:
+        yield from function_nodes(function)
+
+
+def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The initializers and constants of every graph."""
+    for graph in all_graphs(model.graph):
+        yield from graph.initializer
+        yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
+
+
+def names_read(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, and whatever its branches and bodies read."""
+    graphs = [inner for nested in nested_graphs(node) for inner in all_graphs(nested)]
+    return [
+        *node.input,
+        *(name for graph in graphs for inner in graph.node for name in inner.input),
+        *(value.name for graph in graphs for value in graph.output),
+    ]
 
 
 def value_names(graph: onnx.GraphProto) -> set[str]:

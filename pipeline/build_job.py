@@ -16,12 +16,12 @@ from targets.products import BuildOptions, Built
 
 
 def import_and_build(
-    progress: Progress, graph: bytes, options: BuildOptions, folder: Path
+    progress: Progress, graph: bytes, data: Path, options: BuildOptions, folder: Path
 ) -> tuple[Built, tuple[TensorSpec, ...]]:
-    """What was built, and the model's outputs."""
+    """What was built, and the model's outputs. `data` is the folder of its external data."""
     progress("importing into Relax")
     model = onnx.ModelProto.FromString(graph)
-    module, origins = import_model(model)
+    module, origins = import_model(model, data)
     outputs = _outputs(model, module)
     return build(module, origins, options, folder, progress), outputs
 

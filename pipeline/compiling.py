@@ -2,30 +2,32 @@
 
 import dataclasses
 import importlib.metadata
+import mmap
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from frontends.loading import Source, clean_graph, load_source, reference_graph
+from frontends.loading import Source, check_consistency, clean_graph, load_source, reference_graph
 from frontends.normalize.shapes import Shape
+from frontends.storage import DATA_FILE, StoredModel, external_tensors, load_tensor
 from pipeline.data.input_files import Examples, resolve_examples
 from pipeline.defaults import EMULATION_LIMIT_SECONDS
 from pipeline.emulation import prepare_emulator
 from pipeline.errors import UsageError
 from pipeline.loading import open_model
+from pipeline.onnx_output import write_onnx
 from pipeline.onnx_signature import tensor_spec
 from pipeline.progress import Progress, silent
 from pipeline.runtime.artifact import Artifact, map_file
 from pipeline.runtime.devices import DeviceChoice
-from pipeline.runtime.files import replacing
 from pipeline.runtime.gpus import query_driver
 from pipeline.runtime.manifest import KernelInfo, Manifest, WeightInfo
 from pipeline.runtime.model import Model
 from pipeline.runtime.verdict import Verification
+from pipeline.scratch import scratch_folder
 from pipeline.target_names import describe_target, resolve_target
 from pipeline.verification.checking import CheckOptions, check_artifact
 from pipeline.workers import Worker, borrowed_worker
@@ -69,35 +71,42 @@ def compile(
     choice.check_suits(describe_target(options.target).kind)
     find_compiler()
 
-    with borrowed_worker("pipeline.build_job") as worker:
+    with borrowed_worker("pipeline.build_job") as worker, scratch_folder() as scratch:
         progress("reading the model")
-        original = load_source(source)
-        reference = reference_graph(original, input_shapes or {})
-        examples = resolve_examples([*map(tensor_spec, reference.graph.input)], example_inputs)
+        original = load_source(source, scratch)
+        reference = original.with_graph(reference_graph(original.model, input_shapes or {}))
+        check_consistency(reference.model)
+        specs = [*map(tensor_spec, reference.model.graph.input)]
+        examples = resolve_examples(specs, example_inputs)
         recorded = {
             "precision": precision,
             "opt_level": opt_level,
             "winograd": bool(winograd),
             "input_shapes": {
-                spec.name: list(spec.shape)
-                for spec in map(tensor_spec, reference.graph.input)
-                if spec.name in (input_shapes or {})
+                spec.name: list(spec.shape) for spec in specs if spec.name in (input_shapes or {})
             },
         }
         clean = clean_graph(reference)
         if verify and isinstance(options.target, CudaSpec) and not query_driver().gpus:
             prepare_emulator()
         artifact = _build(worker, original, clean, options, recorded, progress)
-    if verify:
-        verification = check_artifact(artifact, reference, examples, check, progress)
-        manifest = dataclasses.replace(artifact.manifest, verification=verification)
-        artifact = dataclasses.replace(artifact, manifest=manifest)
+        if verify:
+            verification = check_artifact(artifact, reference, examples, check, progress)
+            manifest = dataclasses.replace(artifact.manifest, verification=verification)
+            artifact = dataclasses.replace(artifact, manifest=manifest)
     return open_model(artifact, choice)
 
 
 def export(source: Source, *, input_shapes: Mapping[str, Shape] | None = None) -> onnx.ModelProto:
     """The clean ONNX graph that `compile` builds: upgraded, its shapes pinned, constants folded."""
-    return clean_graph(reference_graph(load_source(source), input_shapes or {}))
+    with scratch_folder() as scratch:
+        original = load_source(source, scratch)
+        reference = reference_graph(original.model, input_shapes or {})
+        check_consistency(reference)
+        clean = clean_graph(original.with_graph(reference))
+        for tensor in external_tensors(clean.model):
+            load_tensor(tensor, clean.folder)
+        return clean.model
 
 
 def _check_options(precision: str, opt_level: int) -> None:
@@ -116,25 +125,23 @@ def _folder(path: str | os.PathLike[str] | None) -> Path | None:
 
 def _build(
     worker: Worker,
-    original: onnx.ModelProto,
-    clean: onnx.ModelProto,
+    original: StoredModel,
+    graph: StoredModel,
     options: BuildOptions,
     recorded_options: dict[str, Any],
     progress: Progress,
 ) -> Artifact:
-    graph = clean.SerializeToString()
     if options.emit:
-        with replacing(options.emit / "1-normalized.onnx") as file:
-            file.write(graph)
-    with tempfile.TemporaryDirectory(prefix="tvm-pipeline-") as folder:
-        job = "pipeline.build_job:import_and_build"
+        write_onnx(graph, options.emit / "1-normalized.onnx")
+    with scratch_folder() as folder:
+        job, content = "pipeline.build_job:import_and_build", graph.model.SerializeToString()
         built, outputs = worker.call(
-            "building", job, graph, options, Path(folder), progress=progress
+            "building", job, content, graph.folder, options, folder, progress=progress
         )
         with built.library.open("rb") as library, built.weights_file.open("rb") as weights:
             members = map_file(library), map_file(weights)
     manifest = Manifest(
-        inputs=tuple(map(tensor_spec, clean.graph.input)),
+        inputs=tuple(map(tensor_spec, graph.model.graph.input)),
         outputs=outputs,
         target=describe_target(options.target),
         options=recorded_options,
@@ -143,7 +150,9 @@ def _build(
         weights=tuple(WeightInfo(**vars(weight)) for weight in built.weights),
         verification=Verification("skipped", reason="verification was turned off"),
     )
-    return Artifact(manifest, *members, source=memoryview(original.SerializeToString()))
+    with (original.folder / DATA_FILE).open("rb") as data:
+        source = memoryview(original.model.SerializeToString()), map_file(data, mmap.ACCESS_READ)
+    return Artifact(manifest, *members, *source)
 
 
 def _installed_versions() -> dict[str, str]:

@@ -7,7 +7,6 @@ that a change in the machine's load falls on both.
 import contextlib
 import dataclasses
 import math
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from frontends.storage import StoredModel
 from pipeline.data.input_files import Examples, resolve_examples
 from pipeline.defaults import BENCH_SECONDS
 from pipeline.errors import DeviceError, UsageError
@@ -65,16 +65,16 @@ def bench(
         raise UsageError(f"cannot time for {seconds} seconds.\nGive a positive number.")
     gpu_index = _gpu_to_time(artifact, choice)
     threads = choice.threads or default_threads()
-    reference, specs = stored_reference(artifact), artifact.manifest.inputs
-    feeds = resolve_examples(specs, inputs) or next(sample_inputs(reference, specs, seed))
 
     progress("loading the engines")
     with contextlib.ExitStack() as stack:
-        path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.tvmp")
+        reference, specs = stack.enter_context(stored_reference(artifact)), artifact.manifest.inputs
+        feeds = resolve_examples(specs, inputs) or next(sample_inputs(reference.model, specs, seed))
+        path = reference.folder / "model.tvmp"
         write_artifact(dataclasses.replace(artifact, source=None), path)
         starts = {
             "tvm-pipeline": ("start_ours", path, device),
-            "onnxruntime": ("start_onnxruntime", reference.SerializeToString(), gpu_index),
+            "onnxruntime": ("start_onnxruntime", reference, gpu_index),
         }
         workers = {name: stack.enter_context(contextlib.closing(Worker())) for name in starts}
         devices = {
@@ -129,7 +129,7 @@ def start_ours(_progress: Progress, path: Path, device: str, threads: int, feeds
 
 
 def start_onnxruntime(
-    _progress: Progress, graph: bytes, gpu: int | None, threads: int, feeds: Inputs
+    _progress: Progress, graph: StoredModel, gpu: int | None, threads: int, feeds: Inputs
 ) -> str:
     global _engine
     session, device = fastest_session(graph, threads, gpu)

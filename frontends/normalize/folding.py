@@ -1,29 +1,60 @@
-"""Fold constants and shape arithmetic, with onnxslim."""
+"""Fold constants and simplify, with onnxslim."""
 
+import copy
 import threading
+from collections.abc import Sequence
 
 import onnx
+from onnx.external_data_helper import uses_external_data
 
 import frontends.onnx_runtime  # noqa: F401  (onnxslim folds with it.)
+from frontends.storage import StoredModel, byte_size, external_tensors, load_tensor
 
 # onnxslim keeps its settings in a class.
 _settings_lock = threading.Lock()
-# Its fusions rename nodes and change rounding. Kernels absorb the same patterns later.
-_SKIPPED = ["graph_fusion", "dead_node_elimination"]
+# It holds several copies of the weights, so it is shown no more than this, the smallest first.
+_SHOWN_BYTES = 512 * 2**20
 
 
-def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The folded model has the same inputs, even those that it no longer reads."""
-    import onnxslim  # Slow to load, and only a build needs it.
+def fold_constants(stored: StoredModel) -> onnx.ModelProto:
+    # Its fusions rename nodes and change rounding. Kernels absorb the same patterns later.
+    return _slimmed(stored, ["graph_fusion", "dead_node_elimination"])
 
-    inputs = [onnx.ValueInfoProto.FromString(v.SerializeToString()) for v in model.graph.input]
+
+def simplify_graph(stored: StoredModel, constant_folding: bool) -> onnx.ModelProto:
+    return _slimmed(stored, [] if constant_folding else ["constant_folding"])
+
+
+def _slimmed(stored: StoredModel, skipped: Sequence[str]) -> onnx.ModelProto:
+    """It has the same inputs, even those that it no longer reads. Some weights are now inside."""
+    import onnxslim  # Slow to load.
+
+    model = copy.deepcopy(stored.model)
+    hidden = _hide_largest_weights(model)
+    for tensor in external_tensors(model):
+        load_tensor(tensor, stored.folder)
     with _settings_lock:
         try:
-            folded: onnx.ModelProto = onnxslim.slim(model, skip_optimizations=_SKIPPED)
+            slim: onnx.ModelProto = onnxslim.slim(model, skip_optimizations=list(skipped))
         except Exception:
-            # It trips over some valid graphs. The importer folds the simple cases too, and names
-            # any node that it then cannot take.
-            return onnx.shape_inference.infer_shapes(model)
-    del folded.graph.input[:]
-    folded.graph.input.extend(inputs)
-    return folded
+            # It trips over some valid graphs, which then stay as they are.
+            return onnx.shape_inference.infer_shapes(stored.model)
+    still_read = {value.name for value in slim.graph.input}
+    slim.graph.initializer.extend(tensor for tensor in hidden if tensor.name in still_read)
+    del slim.graph.input[:]
+    slim.graph.input.extend(stored.model.graph.input)
+    return slim
+
+
+def _hide_largest_weights(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    """Turn them into inputs."""
+    hidden, total = [], 0
+    for tensor in sorted(filter(uses_external_data, model.graph.initializer), key=byte_size):
+        total += byte_size(tensor)
+        if total > _SHOWN_BYTES:
+            hidden.append(copy.deepcopy(tensor))
+            model.graph.initializer.remove(tensor)
+            model.graph.input.append(
+                onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            )
+    return hidden

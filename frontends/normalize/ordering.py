@@ -1,28 +1,27 @@
 """Put a graph's nodes in an order in which they can run, or say why there is none."""
 
 import graphlib
+from collections.abc import Set
 
 import onnx
 
-from frontends.traversal import all_nodes
+from frontends.traversal import all_graphs, names_read, nested_graphs
 from pipeline.errors import ModelError
 
 
-def _names_read(node: onnx.NodeProto) -> list[str]:
-    """Its inputs, and whatever its branches and bodies read."""
-    bodies = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
-    return [*node.input, *(name for g in bodies for inner in all_nodes(g) for name in inner.input)]
-
-
-def sort_nodes(graph: onnx.GraphProto) -> None:
+def sort_nodes(graph: onnx.GraphProto, outer: Set[str] = frozenset()) -> None:
+    """Also sorts the nested graphs. `outer` are the names that enclosing graphs define."""
     nodes = list(graph.node)
     producers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    defined = {"", *producers, *(value.name for value in (*graph.input, *graph.initializer))}
+    defined = {"", *outer, *producers, *(v.name for v in (*graph.input, *graph.initializer))}
+    defined.update(sparse.values.name for sparse in graph.sparse_initializer)
     for name in (*(n for node in nodes for n in node.input), *(v.name for v in graph.output)):
         if name not in defined:
             raise ModelError(f'the model uses "{name}", which nothing defines.\nExport it again.')
+    for nested in (nested for node in nodes for nested in nested_graphs(node)):
+        sort_nodes(nested, defined)
     needs = {
-        i: [producers[n] for n in _names_read(node) if n in producers]
+        i: [producers[n] for n in _outer_names(node) if n in producers]
         for i, node in enumerate(nodes)
     }
     if all(earlier < i for i in needs for earlier in needs[i]):
@@ -34,3 +33,11 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
         raise ModelError(f"the graph has a cycle: {names}.\nExport it again.") from error
     del graph.node[:]
     graph.node.extend(nodes[i] for i in order)
+
+
+def _outer_names(node: onnx.NodeProto) -> list[str]:
+    """A branch may reuse a name that the enclosing graph defines only later."""
+    graphs = [inner for nested in nested_graphs(node) for inner in all_graphs(nested)]
+    own = {name for graph in graphs for inner in graph.node for name in inner.output}
+    own.update(value.name for graph in graphs for value in (*graph.input, *graph.initializer))
+    return [*node.input, *(name for name in names_read(node) if name not in own)]

@@ -1,7 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` stays quick."""
 
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,8 +30,7 @@ def root(
     ] = False,
     debug: flags.Debug = False,
 ) -> None:
-    # tvm_ffi imports torch wherever it is installed, which takes seconds. No command needs it.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    pass
 
 
 def _input_files(

@@ -5,6 +5,7 @@ import json
 import mmap
 import struct
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,6 +18,7 @@ MANIFEST = "manifest.json"
 LIBRARY = "library.so"
 WEIGHTS = "weights.bin"
 SOURCE = "source/model.onnx"
+SOURCE_DATA = "source/model.data"
 
 PAGE_BYTES = 4096
 # A zip's local header: 26 bytes, then the lengths of the name and of the extra fields.
@@ -24,6 +26,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")
 _ZIP64_FIELD_BYTES = 20
 # The extra field that Android's zipalign uses for padding; readers skip it.
 _PADDING_FIELD = 0xD935
+_CHUNK_BYTES = 16 * 2**20
 _REBUILD = "Copy or compile it again."
 
 
@@ -35,19 +38,37 @@ class Artifact:
     library: memoryview
     weights: memoryview
     source: memoryview | None
+    source_data: memoryview | None = None
 
 
-def map_file(file: BinaryIO) -> memoryview:
+def map_file(file: BinaryIO, access: int = mmap.ACCESS_COPY) -> memoryview:
     if file.seek(0, 2) == 0:
         return memoryview(bytearray())
-    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    return memoryview(mmap.mmap(file.fileno(), 0, access=access))
+
+
+def pieces(content: memoryview) -> Iterator[memoryview]:
+    """The content in order. The pages of a read-only mapping are given back once they are read."""
+    for start in range(0, len(content), _CHUNK_BYTES):
+        yield content[start : start + _CHUNK_BYTES]
+        if content.readonly and isinstance(content.obj, mmap.mmap):
+            content.obj.madvise(mmap.MADV_DONTNEED)
+
+
+def _checksum(content: memoryview) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces(content):
+        digest.update(piece)
+    return digest.hexdigest()
 
 
 def write_artifact(artifact: Artifact, path: Path) -> None:
     members = {LIBRARY: artifact.library, WEIGHTS: artifact.weights}
     if artifact.source is not None:
         members[SOURCE] = artifact.source
-    checksums = {name: hashlib.sha256(content).hexdigest() for name, content in members.items()}
+        if artifact.source_data:
+            members[SOURCE_DATA] = artifact.source_data
+    checksums = {name: _checksum(content) for name, content in members.items()}
     manifest = json.dumps({**artifact.manifest.to_json(), "sha256": checksums}, indent=1)
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_entry(MANIFEST), manifest)
@@ -58,7 +79,7 @@ def write_artifact(artifact: Artifact, path: Path) -> None:
                 padding = -(file.tell() + header) % PAGE_BYTES
                 entry.extra = struct.pack("<HH", _PADDING_FIELD, padding) + bytes(padding)
             with archive.open(entry, "w", force_zip64=True) as member:
-                member.write(content)
+                member.writelines(pieces(content))
 
 
 def _entry(name: str) -> zipfile.ZipInfo:
@@ -77,9 +98,10 @@ def read_artifact(path: Path) -> Artifact:
         with file, zipfile.ZipFile(file) as archive:
             description = json.loads(archive.read(MANIFEST))
             _check_version(path, description["format_version"])
-            members = _members(path, archive, map_file(file), description["sha256"])
+            members = _members(path, archive, file, description["sha256"])
         manifest = Manifest.from_json(description)
-        return Artifact(manifest, members[LIBRARY], members[WEIGHTS], members.get(SOURCE))
+        source = members.get(SOURCE), members.get(SOURCE_DATA)
+        return Artifact(manifest, members[LIBRARY], members[WEIGHTS], *source)
     except (
         zipfile.BadZipFile,
         OSError,
@@ -109,10 +131,12 @@ def _check_version(path: Path, version: int) -> None:
 
 
 def _members(
-    path: Path, archive: zipfile.ZipFile, whole: memoryview, checksums: dict[str, Any]
+    path: Path, archive: zipfile.ZipFile, file: BinaryIO, checksums: dict[str, Any]
 ) -> dict[str, memoryview]:
     members = {}
+    writable, read_only = map_file(file), map_file(file, mmap.ACCESS_READ)
     for name, checksum in checksums.items():
+        whole = read_only if name == SOURCE_DATA else writable
         entry = archive.getinfo(name)
         lengths = _LOCAL_HEADER.unpack_from(whole, entry.header_offset)
         start = entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
@@ -121,7 +145,7 @@ def _members(
             members[name] = _aligned_copy(archive.read(name))
         else:
             members[name] = whole[start : start + entry.file_size]
-        if hashlib.sha256(members[name]).hexdigest() != checksum:
+        if _checksum(members[name]) != checksum:
             raise ArtifactError(
                 f"{path} is damaged: {name} does not match its checksum.\n{_REBUILD}"
             )

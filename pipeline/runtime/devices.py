@@ -9,6 +9,7 @@ import numpy as np
 
 from pipeline.errors import UsageError
 from pipeline.runtime.artifact import Artifact
+from pipeline.runtime.ffi import import_ffi_without_torch
 from pipeline.runtime.gpus import choose_gpu, query_driver
 from pipeline.runtime.host import check_host, default_threads
 
@@ -62,6 +63,7 @@ class DeviceChoice:
 
 def native_executor(artifact: Artifact, choice: DeviceChoice) -> Executor:
     # Imported here, so that a model can be built, inspected and saved without loading TVM.
+    import_ffi_without_torch()
     from pipeline.runtime.executors import CpuExecutor, GpuExecutor
 
     target = artifact.manifest.target

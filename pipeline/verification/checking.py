@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from numbers import Real
 
 import numpy as np
-import onnx
 
+from frontends.storage import StoredModel
 from pipeline.data.input_files import Examples, resolve_examples
 from pipeline.defaults import EMULATION_LIMIT_SECONDS
 from pipeline.emulation import EmulatedExecutor
@@ -72,14 +72,13 @@ def verify(
     options.choice.check_suits(artifact.manifest.target.kind)
     check_host(artifact.manifest.target)
     examples = resolve_examples(artifact.manifest.inputs, inputs)
-    return check_artifact(
-        artifact, stored_reference(artifact), examples, options, progress or silent
-    )
+    with stored_reference(artifact) as graph:
+        return check_artifact(artifact, graph, examples, options, progress or silent)
 
 
 def check_artifact(
     artifact: Artifact,
-    graph: onnx.ModelProto,
+    graph: StoredModel,
     examples: Inputs | None,
     options: CheckOptions,
     progress: Progress,
@@ -92,7 +91,7 @@ def check_artifact(
         device, ours, counts = _run(artifact, choice, inputs, options.emulation_limit)
     except _Skipped as skipped:
         return Verification("skipped", reason=str(skipped))
-    tolerance = Tolerance(default_fraction(graph), options.atol, options.rtol)
+    tolerance = Tolerance(default_fraction(graph.model), options.atol, options.rtol)
     outputs = tuple(
         compare_output(spec.name, found, wanted, tolerance)
         for spec, found, wanted in zip(artifact.manifest.outputs, ours, expected, strict=True)
@@ -138,7 +137,7 @@ def _too_large(evidence: str, limit: float) -> _Skipped:
 
 
 def _expected_outputs(
-    artifact: Artifact, graph: onnx.ModelProto, examples: Inputs | None, seed: int
+    artifact: Artifact, graph: StoredModel, examples: Inputs | None, seed: int
 ) -> tuple[Inputs, list[np.ndarray]]:
     try:
         reference = Reference(graph)
@@ -150,7 +149,7 @@ def _expected_outputs(
         except ReferenceFailure as failure:
             raise InputError(f"{failure}\nCheck the inputs that you gave.") from failure
     attempts, problem = [], ""
-    for inputs in sample_inputs(graph, artifact.manifest.inputs, seed):
+    for inputs in sample_inputs(graph.model, artifact.manifest.inputs, seed):
         try:
             outputs = reference.run(inputs)
         except ReferenceFailure as failure:

@@ -1,5 +1,7 @@
 """onnxruntime, as the judge of results and as the peer in timings."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -7,8 +9,10 @@ import onnx
 
 from frontends.loading import reference_graph
 from frontends.onnx_runtime import onnxruntime
+from frontends.storage import DATA_FILE, StoredModel
 from pipeline.errors import ArtifactError, ModelError
-from pipeline.runtime.artifact import Artifact
+from pipeline.runtime.artifact import Artifact, pieces
+from pipeline.scratch import scratch_folder
 
 _FATAL_ONLY = 4
 
@@ -17,19 +21,27 @@ class ReferenceFailure(ModelError):
     """onnxruntime cannot load the model, or cannot run it on these inputs."""
 
 
-def stored_reference(artifact: Artifact) -> onnx.ModelProto:
+@contextmanager
+def stored_reference(artifact: Artifact) -> Iterator[StoredModel]:
     if artifact.source is None:
         raise ArtifactError(
             "the artifact does not hold its source model.\nUse the one that `compile` wrote."
         )
     source = onnx.ModelProto.FromString(bytes(artifact.source))
-    return reference_graph(source, artifact.manifest.options["input_shapes"])
+    with scratch_folder() as folder:
+        with (folder / DATA_FILE).open("wb") as file:
+            file.writelines(pieces(artifact.source_data or memoryview(b"")))
+        shapes = artifact.manifest.options["input_shapes"]
+        yield StoredModel(reference_graph(source, shapes), folder)
 
 
-def _session(graph: bytes, options: Any, providers: list[Any]) -> Any:
+def _session(graph: StoredModel, options: Any, providers: list[Any]) -> Any:
     options.log_severity_level = _FATAL_ONLY
+    # From a file, because only then does it find the external data of nested graphs.
+    path = graph.folder / "reference.onnx"
+    path.write_bytes(graph.model.SerializeToString())
     try:
-        return onnxruntime.InferenceSession(graph, options, providers=providers)
+        return onnxruntime.InferenceSession(str(path), options, providers=providers)
     except Exception as error:  # Its exception classes have no common base.
         raise ReferenceFailure(
             f"onnxruntime cannot load the model: {_first_line(error)}"
@@ -45,11 +57,11 @@ class Reference:
 
     name = f"onnxruntime {onnxruntime.__version__}"
 
-    def __init__(self, graph: onnx.ModelProto) -> None:
+    def __init__(self, graph: StoredModel) -> None:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self._session = _session(graph.SerializeToString(), options, ["CPUExecutionProvider"])
+        self._session = _session(graph, options, ["CPUExecutionProvider"])
 
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         try:
@@ -60,7 +72,7 @@ class Reference:
             ) from error
 
 
-def fastest_session(graph: bytes, threads: int, gpu: int | None) -> tuple[Any, str]:
+def fastest_session(graph: StoredModel, threads: int, gpu: int | None) -> tuple[Any, str]:
     """A session with all of onnxruntime's optimisations, and the device that it really uses."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads

@@ -6,6 +6,7 @@ import sys
 import zipfile
 
 import numpy as np
+import onnx
 import pytest
 
 import pipeline
@@ -28,9 +29,9 @@ def data_offset(path, name):
     return start + 30 + sum(struct.unpack_from("<HH", path.read_bytes(), start + 26))
 
 
-def test_format_version_1(cpu_artifact):
+def test_format_version_1(cpu_artifact, tmp_path):
     archive = zipfile.ZipFile(cpu_artifact)
-    members = ["library.so", "weights.bin", "source/model.onnx"]
+    members = ["library.so", "weights.bin", "source/model.onnx", "source/model.data"]
     assert archive.namelist() == ["manifest.json", *members]
     assert {entry.compress_type for entry in archive.infolist()} == {zipfile.ZIP_STORED}
     manifest = json.loads(archive.read("manifest.json"))
@@ -44,7 +45,11 @@ def test_format_version_1(cpu_artifact):
     assert manifest["sha256"] == {m: hashlib.sha256(archive.read(m)).hexdigest() for m in members}
     assert data_offset(cpu_artifact, "weights.bin") % 4096 == 0
     assert {weight["offset"] % 64 for weight in manifest["weights"]} == {0}
-    assert archive.read("source/model.onnx") == small_upscaler(batch="batch").SerializeToString()
+    archive.extractall(tmp_path)
+    source = onnx.load(tmp_path / "source/model.onnx")
+    for tensor in source.graph.initializer:
+        tensor.ClearField("data_location")
+    assert source == small_upscaler(batch="batch")
 
 
 def test_saving_a_loaded_model_over_its_own_file_changes_nothing(cuda_artifact, tmp_path):
@@ -65,7 +70,8 @@ def test_a_repacked_artifact_with_new_keys_still_runs(cpu_artifact, tmp_path, co
 
 
 @pytest.mark.parametrize(
-    "member", ["manifest.json", "library.so", "weights.bin", "source/model.onnx"]
+    "member",
+    ["manifest.json", "library.so", "weights.bin", "source/model.onnx", "source/model.data"],
 )
 def test_a_damaged_member_is_refused(cpu_artifact, tmp_path, member):
     content = bytearray(cpu_artifact.read_bytes())
