@@ -68,3 +68,14 @@ def unused_name(wanted: str, taken: set[str]) -> str:
         name = f"{wanted}_{number}"
     taken.add(name)
     return name
+
+
+def element_types(model: onnx.ModelProto) -> dict[str, int]:
+    """The type of each tensor for which ONNX can infer one."""
+    types = {}
+    for graph in all_graphs(onnx.shape_inference.infer_shapes(model).graph):
+        types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            if kind := value.type.tensor_type.elem_type:
+                types[value.name] = kind
+    return types

@@ -1,10 +1,12 @@
-"""Compile ONNX models for CUDA or the CPU with Apache TVM, and check every build."""
+"""Compile PyTorch, TensorFlow and ONNX models for CUDA or the CPU, and check every build."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline.compiling import compile, export
+    from frontends.custom.definitions import TensorExpression
+    from frontends.protocol import Exported, ExportRequest, Frontend
+    from pipeline.compiling import compile
     from pipeline.errors import (
         ArtifactError,
         DeviceError,
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
         UsageError,
         VerificationError,
     )
+    from pipeline.exporting import export
     from pipeline.loading import load
     from pipeline.measuring import EngineTiming, bench
     from pipeline.runtime.model import Model
@@ -32,6 +35,9 @@ __all__ = [
     "DeviceMemoryError",
     "EmulatorError",
     "EngineTiming",
+    "ExportRequest",
+    "Exported",
+    "Frontend",
     "InputError",
     "InternalError",
     "MachineError",
@@ -39,6 +45,7 @@ __all__ = [
     "ModelError",
     "OutputComparison",
     "PipelineError",
+    "TensorExpression",
     "TensorSpec",
     "UnsupportedModelError",
     "UsageError",
@@ -53,17 +60,19 @@ __all__ = [
 
 # Names load on first use, so that the runtime and `--help` never pay for the compiler's imports.
 _HOMES = {
-    **{name: "errors" for name in __all__ if name.endswith("Error")},
-    "EngineTiming": "measuring",
-    "Model": "runtime.model",
-    "OutputComparison": "runtime.verdict",
-    "TensorSpec": "runtime.signature",
-    "Verification": "runtime.verdict",
-    "bench": "measuring",
-    "compile": "compiling",
-    "export": "compiling",
-    "load": "loading",
-    "verify": "verification.checking",
+    **{name: "pipeline.errors" for name in __all__ if name.endswith("Error")},
+    **dict.fromkeys(("ExportRequest", "Exported", "Frontend"), "frontends.protocol"),
+    "TensorExpression": "frontends.custom.definitions",
+    "EngineTiming": "pipeline.measuring",
+    "Model": "pipeline.runtime.model",
+    "OutputComparison": "pipeline.runtime.verdict",
+    "TensorSpec": "pipeline.runtime.signature",
+    "Verification": "pipeline.runtime.verdict",
+    "bench": "pipeline.measuring",
+    "compile": "pipeline.compiling",
+    "export": "pipeline.exporting",
+    "load": "pipeline.loading",
+    "verify": "pipeline.verification.checking",
 }
 
 
@@ -72,7 +81,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version("tvm-pipeline")
     if name not in _HOMES:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"pipeline.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

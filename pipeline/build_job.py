@@ -7,6 +7,7 @@ import onnx
 import tvm
 from tvm import relax, tirx
 
+from pipeline.custom_kernels import unpack_expressions
 from pipeline.importer.relax_frontend import import_model
 from pipeline.onnx_signature import UNKNOWN_SIZE, tensor_spec
 from pipeline.progress import Progress
@@ -16,12 +17,17 @@ from targets.products import BuildOptions, Built
 
 
 def import_and_build(
-    progress: Progress, graph: bytes, data: Path, options: BuildOptions, folder: Path
+    progress: Progress,
+    graph: bytes,
+    data: Path,
+    expressions: bytes,
+    options: BuildOptions,
+    folder: Path,
 ) -> tuple[Built, tuple[TensorSpec, ...]]:
     """What was built, and the model's outputs. `data` is the folder of its external data."""
     progress("importing into Relax")
     model = onnx.ModelProto.FromString(graph)
-    module, origins = import_model(model, data)
+    module, origins = import_model(model, data, unpack_expressions(expressions))
     outputs = _outputs(model, module)
     return build(module, origins, options, folder, progress), outputs
 

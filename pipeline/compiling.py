@@ -1,4 +1,4 @@
-"""The stages in order: read, normalise, import and build, verify."""
+"""The stages in order: export and check, import and build, verify."""
 
 import dataclasses
 import importlib.metadata
@@ -8,18 +8,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import onnx
-
-from frontends.loading import Source, check_consistency, clean_graph, load_source, reference_graph
+from frontends.custom.definitions import CustomOps
+from frontends.loading import clean_graph
 from frontends.normalize.shapes import Shape
-from frontends.storage import DATA_FILE, StoredModel, external_tensors, load_tensor
-from pipeline.data.input_files import Examples, resolve_examples
+from frontends.storage import DATA_FILE, StoredModel
+from pipeline.custom_kernels import may_import_torch, pack_expressions
 from pipeline.defaults import EMULATION_LIMIT_SECONDS
 from pipeline.emulation import prepare_emulator
-from pipeline.errors import UsageError
+from pipeline.errors import UnsupportedModelError, UsageError
 from pipeline.loading import open_model
 from pipeline.onnx_output import write_onnx
 from pipeline.onnx_signature import tensor_spec
+from pipeline.preparing import Names, Prepared, make_request, prepare
 from pipeline.progress import Progress, silent
 from pipeline.runtime.artifact import Artifact, map_file
 from pipeline.runtime.devices import DeviceChoice
@@ -39,13 +39,14 @@ _RECORDED_VERSIONS = ("tvm-pipeline", "apache-tvm", "apache-tvm-ffi", "onnx", "o
 
 
 def compile(
-    source: Source,
+    source: Any,
     *,
     target: str = "auto",
     input_shapes: Mapping[str, Shape] | None = None,
-    example_inputs: Examples | None = None,
+    example_inputs: Any = None,
     precision: str = "fp32",
     opt_level: int = 3,
+    custom_ops: CustomOps | None = None,
     winograd: bool = True,
     verify: bool = True,
     atol: float | None = None,
@@ -56,8 +57,17 @@ def compile(
     threads: int | None = None,
     emit: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
+    frontend: str | None = None,
+    input_names: Names = None,
+    output_names: Names = None,
+    opset: int | None = None,
+    constant_folding: bool = True,
+    model: Any = None,
+    model_args: Any = None,
+    signature: str | None = None,
+    trust_pickle: bool = False,
 ) -> Model:
-    """Compile an ONNX file or `onnx.ModelProto`, and compare the result with onnxruntime.
+    """Compile a PyTorch, TensorFlow or ONNX model, live or saved, and check the result.
 
     Raises `VerificationError` if the outputs differ. docs/api.md describes each option.
     """
@@ -71,42 +81,36 @@ def compile(
     choice.check_suits(describe_target(options.target).kind)
     find_compiler()
 
-    with borrowed_worker("pipeline.build_job") as worker, scratch_folder() as scratch:
-        progress("reading the model")
-        original = load_source(source, scratch)
-        reference = original.with_graph(reference_graph(original.model, input_shapes or {}))
-        check_consistency(reference.model)
-        specs = [*map(tensor_spec, reference.model.graph.input)]
-        examples = resolve_examples(specs, example_inputs)
-        recorded = {
-            "precision": precision,
-            "opt_level": opt_level,
-            "winograd": bool(winograd),
-            "input_shapes": {
-                spec.name: list(spec.shape) for spec in specs if spec.name in (input_shapes or {})
-            },
-        }
-        clean = clean_graph(reference)
-        if verify and isinstance(options.target, CudaSpec) and not query_driver().gpus:
-            prepare_emulator()
-        artifact = _build(worker, original, clean, options, recorded, progress)
+    with scratch_folder() as scratch:
+        request = make_request(
+            scratch, input_shapes, input_names, output_names, example_inputs=example_inputs,
+            opset=opset, constant_folding=constant_folding, model=model, model_args=model_args,
+            signature=signature, trust_pickle=trust_pickle,
+        )  # fmt: skip
+        with borrowed_worker("pipeline.build_job") as worker:
+            prepared = prepare(
+                source, frontend, request, custom_ops, check if verify else None, progress
+            )
+            if prepared.undefined:
+                raise UnsupportedModelError(prepared.undefined)
+            graph = prepared.reference
+            graph = clean_graph(graph)
+            if verify and isinstance(options.target, CudaSpec) and not query_driver().gpus:
+                prepare_emulator()
+            artifact = _build(worker, prepared, graph, options, precision, progress)
         if verify:
-            verification = check_artifact(artifact, reference, examples, check, progress)
+            verification = check_artifact(
+                artifact,
+                prepared.reference,
+                prepared.definitions,
+                prepared.examples,
+                check,
+                progress,
+            )
+            verification = dataclasses.replace(verification, export=prepared.export_check)
             manifest = dataclasses.replace(artifact.manifest, verification=verification)
             artifact = dataclasses.replace(artifact, manifest=manifest)
     return open_model(artifact, choice)
-
-
-def export(source: Source, *, input_shapes: Mapping[str, Shape] | None = None) -> onnx.ModelProto:
-    """The clean ONNX graph that `compile` builds: upgraded, its shapes pinned, constants folded."""
-    with scratch_folder() as scratch:
-        original = load_source(source, scratch)
-        reference = reference_graph(original.model, input_shapes or {})
-        check_consistency(reference)
-        clean = clean_graph(original.with_graph(reference))
-        for tensor in external_tensors(clean.model):
-            load_tensor(tensor, clean.folder)
-        return clean.model
 
 
 def _check_options(precision: str, opt_level: int) -> None:
@@ -125,31 +129,41 @@ def _folder(path: str | os.PathLike[str] | None) -> Path | None:
 
 def _build(
     worker: Worker,
-    original: StoredModel,
+    prepared: Prepared,
     graph: StoredModel,
     options: BuildOptions,
-    recorded_options: dict[str, Any],
+    precision: str,
     progress: Progress,
 ) -> Artifact:
     if options.emit:
         write_onnx(graph, options.emit / "1-normalized.onnx")
     with scratch_folder() as folder:
         job, content = "pipeline.build_job:import_and_build", graph.model.SerializeToString()
-        built, outputs = worker.call(
-            "building", job, content, graph.folder, options, folder, progress=progress
-        )
+        expressions = pack_expressions(prepared.definitions)
+        arguments = content, graph.folder, expressions, options, folder
+        try:
+            built, outputs = worker.call("building", job, *arguments, progress=progress)
+        finally:
+            if may_import_torch(expressions):  # Its CUDA libraries would meet later builds.
+                worker.close()
         with built.library.open("rb") as library, built.weights_file.open("rb") as weights:
             members = map_file(library), map_file(weights)
     manifest = Manifest(
         inputs=tuple(map(tensor_spec, graph.model.graph.input)),
         outputs=outputs,
         target=describe_target(options.target),
-        options=recorded_options,
+        options={
+            "precision": precision,
+            "opt_level": options.opt_level,
+            "winograd": bool(options.winograd),
+            "input_shapes": prepared.input_shapes,
+        },
         versions=_installed_versions() | built.tool_versions,
         kernels=tuple(KernelInfo(**vars(kernel)) for kernel in built.kernels),
         weights=tuple(WeightInfo(**vars(weight)) for weight in built.weights),
         verification=Verification("skipped", reason="verification was turned off"),
     )
+    original = prepared.source
     with (original.folder / DATA_FILE).open("rb") as data:
         source = memoryview(original.model.SerializeToString()), map_file(data, mmap.ACCESS_READ)
     return Artifact(manifest, *members, *source)

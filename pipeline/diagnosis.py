@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from frontends.frameworks import EXTRAS
 from pipeline.errors import MachineError, PipelineError
 from pipeline.runtime.gpus import DRIVER_REMEDY, Driver, query_driver
 from pipeline.runtime.host import cpu_features, default_threads
@@ -18,7 +19,6 @@ from targets.cuda.spec import OLDEST_ARCHITECTURE
 from targets.toolchain import COMPILER_REMEDY, cache_folder, find_compiler, run_compiler
 
 _FFI_VERSION = "0.1.14.post1"
-_EXTRAS = {"torch": ("torch", "onnxscript"), "tensorflow": ("tensorflow", "tf2onnx")}
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def examine_machine() -> list[Finding]:
         _required("cache", _cache),
         _driver(driver),
         *_gpus(driver),
-        *(_extra(name, packages) for name, packages in _EXTRAS.items()),
+        *(_extra(name, packages) for name, packages in EXTRAS.items()),
     ]
 
 
@@ -151,6 +151,6 @@ def _gpus(driver: Driver) -> list[Finding]:
 def _extra(name: str, packages: tuple[str, ...]) -> Finding:
     versions = {package: _version(package) for package in packages}
     if lacking := [package for package, version in versions.items() if version is None]:
-        remedy = f'To export such models to ONNX, run `pip install ".[{name}]"` in the checkout.'
+        remedy = f'To compile such models, run `pip install ".[{name}]"` in the checkout.'
         return Finding(name, "absent", f"{' and '.join(lacking)} not installed", remedy)
     return Finding(name, "ok", ", ".join(f"{package} {v}" for package, v in versions.items()))

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from frontends.custom.undefined import undefined_nodes
 from frontends.storage import StoredModel
 from pipeline.data.input_files import Examples, resolve_examples
 from pipeline.defaults import BENCH_SECONDS
@@ -76,6 +77,8 @@ def bench(
             "tvm-pipeline": ("start_ours", path, device),
             "onnxruntime": ("start_onnxruntime", reference, gpu_index),
         }
+        if undefined_nodes(reference.model, {}):  # Only we have code for a tensor expression.
+            del starts["onnxruntime"]
         workers = {name: stack.enter_context(contextlib.closing(Worker())) for name in starts}
         devices = {
             name: workers[name].call(

@@ -1,8 +1,12 @@
 """From the `target` option to a description of the hardware."""
 
+import functools
 import platform
 import re
+from collections.abc import Callable
+from importlib.metadata import entry_points
 
+from frontends.frameworks import explained
 from pipeline.errors import MachineError, UsageError
 from pipeline.runtime.gpus import Gpu, query_driver
 from pipeline.runtime.host import cpu_features
@@ -17,21 +21,42 @@ from targets.cuda.spec import (
 )
 from targets.products import TargetSpec
 
+GROUP = "tvm_pipeline.targets"
+# A target, built in or plugged in: from what follows the colon in its name, to the hardware.
+Resolver = Callable[[str | None], TargetSpec]
+
 
 def resolve_target(name: str, gpu_index: int | None = None) -> TargetSpec:
     """`gpu_index` picks the local GPU that a bare `cuda` builds for. None means all."""
-    kind, colon, detail = str(name).strip().lower().partition(":")
+    kind, colon, detail = str(name).strip().partition(":")
+    kind = kind.lower()
     if kind == "auto" and not colon:
         usable = not query_driver().is_too_old and _local_gpus(gpu_index)
         kind = "cuda" if usable else "cpu"
-    if kind in ("cpu", "llvm"):
-        return _cpu_level(detail) if colon else local_cpu(cpu_features())
-    if kind == "cuda":
-        return _named_gpus(detail) if colon else _for_gpus(_local_gpus(gpu_index))
-    raise UsageError(
-        f'unknown target "{name}".\n'
-        "Use cpu, cuda, or a form such as cuda:sm_90, cuda:a100, cuda:sm_80,sm_90 or cpu:x86-64-v3."
-    )
+    cuda = functools.partial(cuda_target, gpu_index=gpu_index)
+    built_in: dict[str, Resolver] = {"cpu": cpu_target, "llvm": cpu_target, "cuda": cuda}
+    if kind in built_in:
+        return built_in[kind](detail if colon else None)
+    plug_ins = {entry.name.lower(): entry for entry in entry_points(group=GROUP)}
+    if kind not in plug_ins:
+        raise UsageError(
+            f'unknown target "{name}".\nUse {", ".join(["cpu", "cuda", *plug_ins])}, or a form '
+            "such as cuda:sm_90, cuda:a100, cuda:sm_80,sm_90 or cpu:x86-64-v3."
+        )
+    remedy = "Check the target's name, or reinstall the package that provides it."
+    with explained(f'the plug-in for target "{name}" failed', remedy, UsageError):
+        spec = plug_ins[kind].load()(detail if colon else None)
+        if not isinstance(spec, CpuSpec | CudaSpec):
+            raise TypeError(f"it returned a {type(spec).__name__}, not a CpuSpec or a CudaSpec")
+    return spec
+
+
+def cpu_target(detail: str | None) -> CpuSpec:
+    return local_cpu(cpu_features()) if detail is None else _cpu_level(detail.lower())
+
+
+def cuda_target(detail: str | None, gpu_index: int | None = None) -> CudaSpec:
+    return _for_gpus(_local_gpus(gpu_index)) if detail is None else _named_gpus(detail.lower())
 
 
 def describe_target(target: TargetSpec) -> TargetInfo:

@@ -34,15 +34,20 @@ _SETTINGS = (
 _LOG_LINES_SHOWN = 8
 
 
+def _import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
+
+
 class Worker:
     """Runs functions that are named as `module:function`, so the caller need not import them."""
 
     def __init__(self, environment: Mapping[str, str] | None = None, preload: str = "") -> None:
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        path = json.dumps([os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
+        self.import_path = _import_path()
+        arguments = [json.dumps(self.import_path), str(theirs.fileno()), preload]
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, path, str(theirs.fileno()), preload],
+            [sys.executable, "-P", "-c", _START, *arguments],
             env=environment,
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
@@ -121,6 +126,8 @@ def borrowed_worker(preload: str, environment: Mapping[str, str] | None = None) 
     key = (os.getpid(), preload, *((environment or os.environ).get(name) for name in _SETTINGS))
     with _idle_lock:
         worker = _idle.pop(key, None)
+    if worker is not None and not set(_import_path()) <= set(worker.import_path):
+        worker.close()  # It would not find a plug-in that was added since.
     if worker is None or not worker.is_alive:
         worker = Worker(environment, preload)
     try:

@@ -29,6 +29,9 @@ class Backend(Protocol):
 
 
 def backend_for(options: BuildOptions) -> Backend:
+    # A plug-in's description of its hardware may bring a back end of its own.
+    if own := getattr(options.target, "backend", None):
+        return own(options)
     if isinstance(options.target, CpuSpec):
         return CpuBackend(options.target, options)
     return CudaBackend(options.target, options)

@@ -54,11 +54,11 @@ def _infer_opset(model: onnx.ModelProto) -> int:
     newest = _NEWEST_OPSET_OF_IR.get(max(model.ir_version, 1), onnx.defs.onnx_opset_version())
     nodes = [n for n in all_nodes(model.graph) if not n.domain and onnx.defs.has(n.op_type)]
     later = range(newest + 1, onnx.defs.onnx_opset_version() + 1)
-    fitting = (v for v in (*range(newest, 0, -1), *later) if all(_fits(n, v) for n in nodes))
+    fitting = (v for v in (*range(newest, 0, -1), *later) if all(fits_opset(n, v) for n in nodes))
     return next(fitting, newest)
 
 
-def _fits(node: onnx.NodeProto, opset: int) -> bool:
+def fits_opset(node: onnx.NodeProto, opset: int) -> bool:
     if not onnx.defs.has(node.op_type, opset):
         return False
     schema = onnx.defs.get_schema(node.op_type, opset)

@@ -2,9 +2,9 @@
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from frontends.normalize.editing import NodeEditor, apply_rules
+from frontends.traversal import all_graphs, all_nodes
 
 # From this opset on, Resize says how it samples.
 FIRST_EXPLICIT_OPSET = 11
@@ -12,14 +12,12 @@ _SCALES = 2
 
 
 def keep_old_sampling(model: onnx.ModelProto, opset: int) -> None:
-    """Run after folding. Nearest sampling rounded down where an axis grew, and otherwise up."""
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    """Nearest sampling rounded down where an axis grew, and otherwise up."""
 
     def rule(edit: NodeEditor) -> None:
         mode, inputs = edit.take("mode", b"nearest"), edit.node.input
         shared = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
-        tensor = constants.get(inputs[_SCALES])
-        scales = np.ones(1) if tensor is None else numpy_helper.to_array(tensor)
+        scales = _constant_value(model, inputs[_SCALES])
         shrinks = mode == b"nearest" and (scales < 1).any()
         if shrinks and (scales > 1).any():
             growth = edit.constant(np.maximum(scales, 1), np.float32)
@@ -29,3 +27,20 @@ def keep_old_sampling(model: onnx.ModelProto, opset: int) -> None:
             edit.put(name, value)
 
     apply_rules(model, opset, {"Resize": rule})
+
+
+def _constant_value(model: onnx.ModelProto, name: str) -> np.ndarray:
+    """Scales that come only at run time are taken to enlarge, as Upsample's had to."""
+    from onnx.reference import ReferenceEvaluator  # Slow to load.
+
+    needed, nodes = {name}, []
+    for node in reversed(list(all_nodes(model.graph))):
+        if needed.intersection(node.output):
+            nodes.insert(0, node)
+            needed.update(filter(None, node.input))
+    if any(value.name in needed for graph in all_graphs(model.graph) for value in graph.input):
+        return np.ones(1)
+    weights = [t for g in all_graphs(model.graph) for t in g.initializer if t.name in needed]
+    graph = onnx.helper.make_graph(nodes, "scales", [], [onnx.ValueInfoProto(name=name)], weights)
+    part = onnx.helper.make_model(graph, opset_imports=model.opset_import)
+    return np.asarray(ReferenceEvaluator(part).run(None, {})[0])  # type: ignore[index]

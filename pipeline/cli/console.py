@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -56,8 +57,16 @@ def showing_progress() -> Iterator[Progress]:
         progress.TextColumn("{task.description}", markup=False),
         progress.TimeElapsedColumn(),
     )
-    with progress.Progress(
-        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
-    ) as display:
+    # A descriptor of its own, since standard error is silenced while a framework runs.
+    with (
+        os.fdopen(os.dup(sys.stderr.fileno()), "w") as terminal,
+        progress.Progress(
+            *columns,
+            console=Console(file=terminal),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        ) as display,
+    ):
         task = display.add_task("starting")
         yield lambda step: display.update(task, description=step)

@@ -1,14 +1,23 @@
 """The flags. Each is defined once, so that it means one thing in every command."""
 
+import ast
+import contextlib
+import json
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from pipeline.errors import UsageError
 
-ModelFile = Annotated[Path, Argument(help="An ONNX file.")]
+Source = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="An ONNX, PyTorch or TensorFlow file or folder, or a Hugging Face folder or id.",
+    ),
+]
 ArtifactFile = Annotated[Path, Argument(help="A .tvmp file.")]
 
 Target = Annotated[
@@ -22,6 +31,46 @@ Target = Annotated[
 InputShapes = Annotated[
     list[str] | None,
     Option(metavar="NAME:SHAPE", help="Such as x:1x3x224x224 or x:[batch,3,224,224]. Repeatable."),
+]
+Frontend = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="onnx, pytorch, tensorflow, huggingface or a plug-in. Default: from the content.",
+    ),
+]
+ModelCode = Annotated[
+    str | None,
+    Option(
+        "--model",
+        metavar="FILE.py:CLASS",
+        help="What builds the module for a state dict. Also package.module:factory.",
+    ),
+]
+ModelArgs = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=VALUE", help="An argument for --model, or all as JSON. Repeatable."),
+]
+TrustPickle = Annotated[
+    bool, Option("--trust-pickle", help="Load a file that holds Python code, and so run that code.")
+]
+Signature = Annotated[
+    str | None, Option(metavar="NAME", help="Which signature of a SavedModel to take.")
+]
+InputNames = Annotated[
+    list[str] | None,
+    Option(metavar="A[,B]", help="Names for the inputs. In a graph, the tensors to start from."),
+]
+OutputNames = Annotated[
+    list[str] | None,
+    Option(metavar="A[,B]", help="Names for the outputs, or those to keep."),
+]
+CustomOps = Annotated[
+    Path | None, Option(metavar="FILE.py", help="A file that defines the dict custom_ops.")
+]
+Opset = Annotated[int | None, Option(metavar="N", help="The ONNX opset to export at.")]
+NoConstantFolding = Annotated[
+    bool, Option("--no-constant-folding", help="Do not fold constants in the exported ONNX.")
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -46,7 +95,7 @@ OptLevel = Annotated[
     ),
 ]
 NoWinograd = Annotated[bool, Option("--no-winograd", help="Use only direct convolution.")]
-NoVerify = Annotated[bool, Option("--no-verify", help="Do not compare with onnxruntime.")]
+NoVerify = Annotated[bool, Option("--no-verify", help="Do not compare any outputs.")]
 Emit = Annotated[Path | None, Option(metavar="DIR", help="Write each stage's form here.")]
 Device = Annotated[
     str,
@@ -100,6 +149,37 @@ def _size(text: str) -> int | str:
             f'"{text}" is not a size in --input-shapes.\n'
             "Give a whole number, or a name for a dynamic axis."
         )
+    return text
+
+
+def parse_names(entries: list[str] | None) -> list[str]:
+    return [name.strip() for entry in entries or () for name in entry.split(",")]
+
+
+def parse_model_args(entries: list[str] | None) -> dict[str, Any] | list[Any] | None:
+    """Each entry is `name=value`, several of those, or a JSON object. A lone list goes in order."""
+    arguments: dict[str, Any] = {}
+    for entry in entries or ():
+        if re.match(r"\s*\w+=", entry):
+            pairs = (part.partition("=") for part in re.split(r"[,\s]+(?=\w+=)", entry.strip()))
+            arguments |= {name: _literal(value) for name, _, value in pairs}
+        elif isinstance(value := _literal(entry), dict):
+            arguments |= value
+        elif isinstance(value, list | tuple) and entries == [entry]:
+            return list(value)
+        else:
+            raise UsageError(
+                f'cannot read --model-args "{entry}".\n'
+                "Write NAME=VALUE, or JSON such as '{\"num_classes\": 10}'."
+            )
+    return arguments or None
+
+
+def _literal(text: str) -> Any:
+    """A JSON or Python value, or else the text itself."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return parse(text)
     return text
 
 

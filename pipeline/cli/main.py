@@ -2,15 +2,17 @@
 
 import sys
 import traceback
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Annotated, NoReturn
 
 import typer
 
-from pipeline.cli import commands, console
+import pipeline
+from pipeline.cli import commands, console, flags, model_commands
 from pipeline.errors import InternalError, MachineError, PipelineError
 
 app = typer.Typer(
-    help="Compile ONNX models for CUDA or the CPU with Apache TVM, and check every build.",
+    help="Compile PyTorch, TensorFlow and ONNX models for CUDA or the CPU, and check every build.",
     no_args_is_help=True,
     add_completion=False,
     # Rich would double the time that --help takes.
@@ -18,8 +20,34 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.callback()(commands.root)
-for name, command in commands.COMMANDS.items():
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tvm-pipeline {pipeline.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+    debug: flags.Debug = False,
+) -> None:
+    pass
+
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "compile": model_commands.compile_command,
+    "export": model_commands.export_command,
+    "run": commands.run_command,
+    "verify": commands.verify_command,
+    "bench": commands.bench_command,
+    "demo": commands.demo_command,
+    "doctor": commands.doctor_command,
+}
+for name, command in _COMMANDS.items():
     app.command(name)(command)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.cli.console import table
+from pipeline.exporting import ExportReport
 from pipeline.measuring import EngineTiming
 from pipeline.runtime.model import Model
 from pipeline.runtime.verdict import Verification
@@ -24,9 +25,27 @@ def build_report(model: Model, path: Path) -> list[str]:
     return [*lines, *verification_report(model.verification)]
 
 
+def export_report(report: ExportReport, path: Path, simplified: bool) -> list[str]:
+    counts = f"{report.nodes_before} before simplification, {report.nodes_after} after"
+    return [
+        f"Wrote {path} (opset {report.opset}, {_size(path.stat().st_size)})",
+        f"  nodes    {counts if simplified else f'{report.nodes_after}, not simplified'}",
+        *(f"  weights  {path.with_name(name)}" for name in report.data_files),
+        *verification_report(report.verification),
+    ]
+
+
+def _export_line(check: Verification) -> str:
+    if check.status == "skipped":
+        return f"Export not checked: {check.reason}"
+    error = max((output.max_abs_error or 0 for output in check.outputs), default=0)
+    return f"Export matches {check.reference} (max abs error {_figure(error)})"
+
+
 def verification_report(verification: Verification) -> list[str]:
+    export = [_export_line(verification.export)] if verification.export else []
     if verification.status == "skipped":
-        return [f"Not verified: {verification.reason}"]
+        return [*export, f"Not verified: {verification.reason}"]
     device = {"emulator": "the emulator (no GPU)", "cpu": "the CPU"}.get(
         str(verification.device), verification.device
     )
@@ -36,6 +55,7 @@ def verification_report(verification: Verification) -> list[str]:
         for o in verification.outputs
     ]  # fmt: skip
     lines = [
+        *export,
         f"Verification {verification.status} on {device}, against {verification.reference} "
         f"(inputs: {verification.inputs})",
         *table(["output", "max abs error", "max rel error", "MSE", "cosine", "scale", ""], rows),
@@ -51,7 +71,7 @@ def verification_report(verification: Verification) -> list[str]:
 
 
 def bench_report(timings: Sequence[EngineTiming]) -> list[str]:
-    ours, peer = timings
+    ours, *peers = timings
     rows = [
         [
             t.name,
@@ -63,12 +83,15 @@ def bench_report(timings: Sequence[EngineTiming]) -> list[str]:
         ]
         for t in timings
     ]
-    elsewhere = f", which ran on {peer.device}" if peer.device != ours.device else ""
-    return [
+    lines = [
         f"Speed with {ours.threads} CPU thread{'s' * (ours.threads > 1)}",
         *table(["engine", "device", "median ms", "p90 ms", "items/s", "runs"], rows),
-        f"  {peer.median_ms / ours.median_ms:.2f} times the speed of {peer.name}{elsewhere}",
     ]
+    for peer in peers:
+        elsewhere = f", which ran on {peer.device}" if peer.device != ours.device else ""
+        ratio = peer.median_ms / ours.median_ms
+        lines.append(f"  {ratio:.2f} times the speed of {peer.name}{elsewhere}")
+    return lines
 
 
 def _figure(value: float | None, form: str = ".3g") -> str:

@@ -30,6 +30,26 @@ class InputFiles:
                 arrays[name] = array
         return arrays
 
+    def read_arrays(self) -> dict[str, np.ndarray] | tuple[np.ndarray, ...] | None:
+        """For a model whose inputs are not known until it is traced. Pictures have to wait."""
+        named: dict[str, np.ndarray] = {}
+        ordered: list[np.ndarray] = []
+        for entry in self.entries:
+            name, _, file = ("", "", entry) if Path(entry).exists() else entry.partition("=")
+            name, path = (name, Path(file)) if file else ("", Path(name))
+            if not _is_numpy(path):
+                continue
+            content = _read_numpy(path.expanduser())
+            if not isinstance(content, dict):
+                content = {name or "arr_0": content}
+            if name:
+                named[name] = content.get(name, next(iter(content.values()), np.empty(0)))
+            elif list(content) == [f"arr_{i}" for i in range(len(content))]:
+                ordered += content.values()
+            else:
+                named |= content
+        return named or tuple(ordered) or None
+
     def luma_source(self, specs: Sequence[TensorSpec]) -> np.ndarray | None:
         """The picture whose luma the model was given, if there is one."""
         for spec, path in (_split(entry, specs) for entry in self.entries):

@@ -60,8 +60,6 @@ class Manifest:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Manifest":
-        verification = data["verification"]
-        counts = verification.get("emulator_counts")
         return Manifest(
             inputs=_records(TensorSpec, data["inputs"]),
             outputs=_records(TensorSpec, data["outputs"]),
@@ -70,13 +68,19 @@ class Manifest:
             versions=data["versions"],
             kernels=_records(KernelInfo, data["kernels"]),
             weights=_records(WeightInfo, data["weights"]),
-            verification=_record(
-                Verification,
-                verification,
-                outputs=_records(OutputComparison, verification["outputs"]),
-                emulator_counts=counts and _record(EmulatorCounts, counts),
-            ),
+            verification=_verification(data["verification"]),
         )
+
+
+def _verification(data: dict[str, Any]) -> Verification:
+    counts, export = data.get("emulator_counts"), data.get("export")
+    return _record(
+        Verification,
+        data,
+        outputs=_records(OutputComparison, data["outputs"]),
+        emulator_counts=counts and _record(EmulatorCounts, counts),
+        export=export and _verification(export),
+    )
 
 
 def _record(kind: type[Record], data: dict[str, Any], **nested: Any) -> Record:

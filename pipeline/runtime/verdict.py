@@ -40,7 +40,10 @@ class EmulatorCounts:
 
 @dataclass(frozen=True)
 class Verification:
-    """`device` is where the model ran. `reason` says why it was skipped."""
+    """`device` is where the model ran. `reason` says why it was skipped.
+
+    `export` is the comparison of the ONNX with the framework that it came from, if there was one.
+    """
 
     status: Literal["passed", "failed", "skipped"]
     device: str | None = None
@@ -49,6 +52,7 @@ class Verification:
     outputs: tuple[OutputComparison, ...] = ()
     reason: str | None = None
     emulator_counts: EmulatorCounts | None = None
+    export: "Verification | None" = None
 
     @property
     def passed(self) -> bool:

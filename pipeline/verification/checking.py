@@ -8,6 +8,15 @@ from numbers import Real
 
 import numpy as np
 
+from frontends.custom.definitions import (
+    CustomOps,
+    Definitions,
+    TensorExpression,
+    label,
+    read_definitions,
+)
+from frontends.custom.undefined import undefined_nodes
+from frontends.naming import listed
 from frontends.storage import StoredModel
 from pipeline.data.input_files import Examples, resolve_examples
 from pipeline.defaults import EMULATION_LIMIT_SECONDS
@@ -17,6 +26,7 @@ from pipeline.loading import ModelOrPath, artifact_from
 from pipeline.progress import Progress, silent
 from pipeline.runtime.artifact import Artifact
 from pipeline.runtime.devices import DeviceChoice, native_executor
+from pipeline.runtime.ffi import import_ffi_without_torch
 from pipeline.runtime.gpus import choose_gpu, query_driver
 from pipeline.runtime.host import check_host
 from pipeline.runtime.verdict import EmulatorCounts, Verification
@@ -54,6 +64,7 @@ def verify(
     model: ModelOrPath,
     *,
     inputs: Examples | None = None,
+    custom_ops: CustomOps | None = None,
     device: str = "auto",
     threads: int | None = None,
     atol: float | None = None,
@@ -72,13 +83,30 @@ def verify(
     options.choice.check_suits(artifact.manifest.target.kind)
     check_host(artifact.manifest.target)
     examples = resolve_examples(artifact.manifest.inputs, inputs)
+    definitions = load_definitions(custom_ops)
     with stored_reference(artifact) as graph:
-        return check_artifact(artifact, graph, examples, options, progress or silent)
+        undefined = undefined_nodes(graph.model, {})
+        if lacking := [
+            k for k in undefined if not isinstance(definitions.get(k), TensorExpression)
+        ]:
+            raise UsageError(
+                f"verifying needs the numpy reference of {listed(map(label, lacking))}.\n"
+                "Give the same --custom-ops (custom_ops=) as when it was compiled."
+            )
+        used = {key: definitions[key] for key in undefined}
+        return check_artifact(artifact, graph, used, examples, options, progress or silent)
+
+
+def load_definitions(custom_ops: CustomOps | None) -> Definitions:
+    if custom_ops is not None:
+        import_ffi_without_torch()  # A file of definitions may import tvm.
+    return read_definitions(custom_ops)
 
 
 def check_artifact(
     artifact: Artifact,
     graph: StoredModel,
+    definitions: Definitions,
     examples: Inputs | None,
     options: CheckOptions,
     progress: Progress,
@@ -86,7 +114,7 @@ def check_artifact(
     try:
         choice = _device_for(artifact, options)
         progress("running onnxruntime")
-        inputs, expected = _expected_outputs(artifact, graph, examples, options.seed)
+        inputs, expected = _expected_outputs(artifact, graph, definitions, examples, options.seed)
         progress("verifying on the emulator" if choice.kind == "emulator" else "verifying")
         device, ours, counts = _run(artifact, choice, inputs, options.emulation_limit)
     except _Skipped as skipped:
@@ -105,7 +133,7 @@ def check_artifact(
         emulator_counts=counts,
     )
     if not verification.passed:
-        raise VerificationError(_failure_message(artifact, verification), verification)
+        raise VerificationError(_failure_message(artifact, verification, definitions), verification)
     return verification
 
 
@@ -137,10 +165,14 @@ def _too_large(evidence: str, limit: float) -> _Skipped:
 
 
 def _expected_outputs(
-    artifact: Artifact, graph: StoredModel, examples: Inputs | None, seed: int
+    artifact: Artifact,
+    graph: StoredModel,
+    definitions: Definitions,
+    examples: Inputs | None,
+    seed: int,
 ) -> tuple[Inputs, list[np.ndarray]]:
     try:
-        reference = Reference(graph)
+        reference = Reference(graph, definitions)
     except ReferenceFailure as failure:
         raise _Skipped(str(failure)) from failure
     if examples is not None:
@@ -178,8 +210,8 @@ def _run(
         raise _too_large("it was stopped after running for", limit) from error
 
 
-def _failure_message(artifact: Artifact, verification: Verification) -> str:
-    lines = [f"the outputs on {verification.device} differ from onnxruntime's."]
+def differences(verification: Verification) -> list[str]:
+    lines = []
     for output in verification.outputs:
         if not output.passed:
             error = (
@@ -188,6 +220,16 @@ def _failure_message(artifact: Artifact, verification: Verification) -> str:
                 else f"; largest error {output.max_abs_error:.3g}, scale {output.scale:.3g}"
             )
             lines.append(f'"{output.name}": {output.note}{error}.')
+    return lines
+
+
+def _failure_message(
+    artifact: Artifact, verification: Verification, definitions: Definitions
+) -> str:
+    lines = [f"the outputs on {verification.device} differ from onnxruntime's."]
+    lines += differences(verification)
+    if twofold := [label(k) for k, d in definitions.items() if isinstance(d, TensorExpression)]:
+        lines.append(f"Check that `compute` and `reference` agree for {listed(twofold)}.")
     if any(kernel.name.startswith("winograd") for kernel in artifact.manifest.kernels):
         lines.append(
             "Winograd convolution rounds more, and spreads NaN and infinity: try --no-winograd."

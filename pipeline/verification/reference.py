@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 import onnx
 
+from frontends.custom.definitions import Definitions, TensorExpression, key_of
 from frontends.loading import reference_graph
 from frontends.onnx_runtime import onnxruntime
 from frontends.storage import DATA_FILE, StoredModel
+from frontends.traversal import all_graphs
 from pipeline.errors import ArtifactError, ModelError
 from pipeline.runtime.artifact import Artifact, pieces
 from pipeline.scratch import scratch_folder
+from pipeline.verification.numpy_operators import run_in_parts
 
 _FATAL_ONLY = 4
 
@@ -23,6 +26,7 @@ class ReferenceFailure(ModelError):
 
 @contextmanager
 def stored_reference(artifact: Artifact) -> Iterator[StoredModel]:
+    """Its custom operators are bound already, but for those that are tensor expressions."""
     if artifact.source is None:
         raise ArtifactError(
             "the artifact does not hold its source model.\nUse the one that `compile` wrote."
@@ -57,13 +61,30 @@ class Reference:
 
     name = f"onnxruntime {onnxruntime.__version__}"
 
-    def __init__(self, graph: StoredModel) -> None:
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self._session = _session(graph, options, ["CPUExecutionProvider"])
+    def __init__(self, graph: StoredModel, definitions: Definitions | None = None) -> None:
+        self._graph = graph
+        self._in_numpy = {
+            key: definition
+            for key, definition in (definitions or {}).items()
+            if isinstance(definition, TensorExpression)
+        }
+        for nested in list(all_graphs(graph.model.graph))[1:]:
+            if any(key_of(node) in self._in_numpy for node in nested.node):
+                raise ReferenceFailure("a numpy reference cannot be run inside a branch or a loop")
+        if not self._in_numpy:
+            options = onnxruntime.SessionOptions()
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            self._session = _session(graph, options, ["CPUExecutionProvider"])
 
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        if self._in_numpy:
+            return run_in_parts(
+                self._graph.model,
+                self._in_numpy,
+                inputs,
+                lambda part, feeds: Reference(self._graph.with_graph(part)).run(feeds),
+            )
         try:
             return [np.asarray(output) for output in self._session.run(None, inputs)]
         except Exception as error:

@@ -1,0 +1,1 @@
+"""Operators that the user defines. `definitions` says what a definition is."""

@@ -1,0 +1,88 @@
+"""Name the custom operators that have no definition, and show the ones to write."""
+
+import keyword
+import re
+from collections import defaultdict
+
+import onnx
+from onnx import AttributeProto
+
+from frontends.custom.definitions import PRIVATE_DOMAIN, Definitions, Key, key_of, label
+from frontends.naming import distinct, listed
+from frontends.traversal import model_nodes
+
+# The importer answers for these. onnxruntime puts its RMS norm among the standard operators.
+_IMPORTER_S_DOMAINS = ("", "ai.onnx", "com.microsoft")
+_IMPORTER_S_OPERATORS = ((PRIVATE_DOMAIN, "SimplifiedLayerNormalization"),)
+_ANNOTATIONS = {
+    AttributeProto.FLOAT: "float",
+    AttributeProto.INT: "int",
+    AttributeProto.STRING: "str",
+    AttributeProto.FLOATS: "list[float]",
+    AttributeProto.INTS: "list[int]",
+    AttributeProto.STRINGS: "list[str]",
+}
+
+
+def undefined_nodes(
+    model: onnx.ModelProto, definitions: Definitions
+) -> dict[Key, list[onnx.NodeProto]]:
+    defined = {*definitions, *_IMPORTER_S_OPERATORS}
+    defined.update((f.domain or PRIVATE_DOMAIN, f.name) for f in model.functions)
+    found = defaultdict(list)
+    for node in model_nodes(model):
+        if (key := key_of(node)) not in defined and key[0] not in _IMPORTER_S_DOMAINS:
+            found[key].append(node)
+    return found
+
+
+def undefined_operators_message(model: onnx.ModelProto, definitions: Definitions) -> str | None:
+    if not (undefined := undefined_nodes(model, definitions)):
+        return None
+    versions = {entry.domain: entry.version for entry in model.opset_import}
+    lines = ["these custom operators have no definition:"]
+    for key, nodes in undefined.items():
+        names = listed((node.name for node in nodes), most=3)
+        lines.append(f"  {label(key)} (opset {versions.get(nodes[0].domain, 1)}) in {names}")
+        if namesakes := [label(other) for other in definitions if other[1] == key[1]]:
+            lines.append(f"    {listed(namesakes)} is defined, but its domain differs.")
+    functions = dict(zip(undefined, distinct(_identifier(k[1]) for k in undefined), strict=True))
+    code = ["from onnxscript import opset18 as op, script", ""]
+    for key, nodes in undefined.items():
+        code += [*_template(functions[key], nodes[0]), ""]
+    entries = ", ".join(f"{_literal(label(key))}: {name}" for key, name in functions.items())
+    code.append(f"custom_ops = {{{entries}}}")
+    return "\n".join(
+        [
+            *lines,
+            "Write this in ops.py, and pass --custom-ops ops.py (in Python, custom_ops=):",
+            "",
+            *(f"    {line}".rstrip() for line in code),
+            "",
+            "Or define one for TVM and numpy, with pipeline.TensorExpression(compute, reference).",
+        ]
+    )
+
+
+def _template(name: str, node: onnx.NodeProto) -> list[str]:
+    inputs = ["x"] if len(node.input) <= 1 else [f"x{i}" for i in range(len(node.input))]
+    attributes = [
+        f"{attribute.name}: {_ANNOTATIONS[attribute.type]}"
+        for attribute in node.attribute
+        if attribute.type in _ANNOTATIONS and _identifier(attribute.name) == attribute.name
+    ]
+    inputs = distinct(inputs, (attribute.name for attribute in node.attribute))
+    return [
+        "@script(default_opset=op)",
+        f"def {name}({', '.join(inputs + attributes)}):",
+        f"    return {', '.join(['...'] * len(node.output))}  # Such as op.Relu({inputs[0]})",
+    ]
+
+
+def _identifier(text: str) -> str:
+    name = re.sub(r"\W", "_", text, flags=re.ASCII)
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"op_{name}"
+
+
+def _literal(text: str) -> str:
+    return f'"{text}"' if re.fullmatch(r"[\w.:-]+", text) else repr(text)

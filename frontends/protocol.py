@@ -1,0 +1,61 @@
+"""What a frontend is asked, and what it answers. The built-in ones and plug-ins are alike."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import onnx
+
+from pipeline.errors import UsageError
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    """The user's options, as `pipeline.compile` names them. `folder` is empty, and temporary."""
+
+    folder: Path
+    input_shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    example_inputs: Any = None
+    input_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
+    opset: int | None = None
+    constant_folding: bool = True
+    model: Any = None
+    model_args: Any = None
+    signature: str | None = None
+    trust_pickle: bool = False
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A source as ONNX: a graph, or a file with any external data beside it.
+
+    `run` gives the outputs of `framework` itself, in the graph's order, for arrays by input name.
+    `examples` are the user's, by those names. `caveat` says why `run` may round differently.
+    `alternative` exports in another way, should this graph not match `run`.
+    """
+
+    model: onnx.ModelProto | Path
+    run: Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]] | None = None
+    framework: str = "the framework"
+    examples: dict[str, np.ndarray] | None = None
+    caveat: str | None = None
+    alternative: "Callable[[], Exported] | None" = None
+
+
+class Frontend(Protocol):
+    """Turns one family of sources into ONNX. A source that exists on disk arrives as a `Path`."""
+
+    def accepts(self, source: Any) -> bool:
+        """Judge by the content, quickly, and without importing a framework."""
+
+    def export(self, source: Any, request: ExportRequest) -> Exported: ...
+
+
+def refuse_options(request: ExportRequest, kind: str, *names: str) -> None:
+    """An option that would be ignored is a misunderstanding."""
+    for name in names:
+        if getattr(request, name) is not None:
+            raise UsageError(f"--{name.replace('_', '-')} does not apply to {kind}.\nLeave it out.")

@@ -1,0 +1,1 @@
+"""PyTorch to ONNX. Only `frontend` can be imported without torch."""

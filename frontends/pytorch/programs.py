@@ -1,0 +1,115 @@
+"""Export what `torch.export` captured: a `.pt2` file, or a live `ExportedProgram`."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from frontends.declared import DeclaredInput, declared_examples, settle_inputs
+from frontends.frameworks import explained
+from frontends.naming import pick_outputs, tensor_type
+from frontends.protocol import Exported, ExportRequest
+from frontends.pytorch import exporters
+from frontends.pytorch.library_operators import as_library_operator
+from frontends.pytorch.modules import FRAMEWORK, export_failure
+from frontends.pytorch.running import as_array, as_tensors, is_tensor, left_unchanged
+from frontends.structures import named_leaves
+from pipeline.errors import ModelError
+
+_WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
+_TRAINING_FLAGS = ("train", "training")
+
+
+def export_program(source: Any, request: ExportRequest) -> Exported:
+    program = _load(source, request.trust_pickle) if isinstance(source, Path) else source
+    _refuse_training_mode(program)
+    module, values = program.module(), _input_values(program)
+    own = {name: _declared(name, value) for name, value in values.items() if is_tensor(value)}
+    remedy = "Export the program again with that shape, or with dynamic_shapes."
+    inputs = settle_inputs(list(own.values()), request, fixed=remedy)
+    results = program.call_spec.out_spec.unflatten(_output_values(program))
+    names = [each.name for each in inputs]
+    picked = pick_outputs(list(named_leaves(results, is_tensor)), request.output_names, names)
+
+    def run(feeds: dict[str, np.ndarray]) -> list[Any]:
+        tensors = dict(zip(own, as_tensors(module, [feeds[name] for name in names]), strict=True))
+        args, kwargs = program.call_spec.in_spec.unflatten(list((values | tensors).values()))
+        with left_unchanged(module):
+            outputs = list(named_leaves(module(*args, **kwargs), is_tensor).values())
+        return [as_array(outputs[position]) for position in picked.values()]
+
+    operators = {as_library_operator(node.target) for node in _nodes(program)} - {None}
+    try:
+        path = exporters.capture(program, (), operators, request)
+    except Exception as error:
+        raise export_failure({exporters.capture: error}, request) from error
+    types = {old: tensor_type(i.name, i.dtype, i.shape) for old, i in zip(own, inputs, strict=True)}
+    examples = declared_examples(list(own), names, request.example_inputs, as_array)
+    return Exported(exporters.with_signature(path, types, picked), run, FRAMEWORK, examples)
+
+
+def _load(path: Path, trusted: bool) -> Any:
+    remedy = (
+        "It needs the PyTorch release that saved it, or a later one. Register its custom operators "
+        "in the file of --custom-ops. If it holds pickled objects, pass --trust-pickle."
+    )
+    with explained(f"cannot load {path}", remedy), path.open("rb") as file:
+        with contextlib.nullcontext() if trusted else _without_pickles():
+            return torch.export.load(file)
+
+
+@contextlib.contextmanager
+def _without_pickles() -> Iterator[None]:
+    """The loader has no argument for this, and falls back on plain pickle."""
+    before = os.environ.get(_WEIGHTS_ONLY)
+    os.environ[_WEIGHTS_ONLY] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_WEIGHTS_ONLY]
+        if before is not None:
+            os.environ[_WEIGHTS_ONLY] = before
+
+
+def _nodes(program: Any) -> Iterator[Any]:
+    for part in program.graph_module.modules():
+        yield from getattr(getattr(part, "graph", None), "nodes", ())
+
+
+def _refuse_training_mode(program: Any) -> None:
+    for node in _nodes(program):
+        if "dropout" in str(node.target) or "batch_norm" in str(node.target):
+            parameters = (p.name for p in getattr(node.target, "_schema").arguments)  # noqa: B009
+            given: Mapping[str, Any] = dict(zip(parameters, node.args, strict=False)) | node.kwargs
+            has_effect = given.get("p") or given.get("running_mean") is not None
+            if has_effect and any(given.get(flag) for flag in _TRAINING_FLAGS):
+                raise ModelError(
+                    f"the program was captured in training mode ({node.target}).\n"
+                    "Call model.eval() before torch.export.export."
+                )
+
+
+def _input_values(program: Any) -> dict[str, Any]:
+    """A stand-in for each tensor that the user passes, and the value of each constant."""
+    nodes = {node.name: node for node in program.graph.nodes}
+    specs = [s for s in program.graph_signature.input_specs if s.kind.name == "USER_INPUT"]
+    return {spec.arg.name: _value(spec.arg, nodes) for spec in specs}
+
+
+def _output_values(program: Any) -> list[Any]:
+    nodes = {node.name: node for node in program.graph.nodes}
+    specs = [s for s in program.graph_signature.output_specs if s.kind.name == "USER_OUTPUT"]
+    return [_value(spec.arg, nodes) for spec in specs]
+
+
+def _value(argument: Any, nodes: dict[str, Any]) -> Any:
+    return argument.value if hasattr(argument, "value") else nodes[argument.name].meta["val"]
+
+
+def _declared(name: str, value: Any) -> DeclaredInput:
+    shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
+    return DeclaredInput(name, np.asarray(as_array(torch.empty(0, dtype=value.dtype))).dtype, shape)

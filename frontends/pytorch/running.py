@@ -1,0 +1,98 @@
+"""Run the user's module for inference, on flat lists of tensors, and leave it as it was."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from frontends.calls import Call
+from frontends.structures import named_leaves
+from pipeline.errors import UnsupportedModelError
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+def as_array(value: Any) -> np.ndarray | None:
+    if not is_tensor(value):
+        return None
+    if value.dtype == torch.bfloat16 or value.is_complex():
+        remedy = "Use torch.view_as_real." if value.is_complex() else "Convert it with .float()."
+        raise UnsupportedModelError(f"the model takes or returns {value.dtype}.\n{remedy}")
+    return np.asarray(value.numpy(force=True))
+
+
+def as_tensors(module: torch.nn.Module, arrays: Sequence[np.ndarray]) -> tuple[torch.Tensor, ...]:
+    """Copies, on the module's own device."""
+    first = next(itertools.chain(module.parameters(), module.buffers()), None)
+    device = None if first is None else first.device
+    return tuple(torch.tensor(np.array(array, order="C"), device=device) for array in arrays)
+
+
+def float_type(module: torch.nn.Module) -> str:
+    weights = itertools.chain(module.parameters(), module.buffers())
+    dtype = next((w.dtype for w in weights if w.is_floating_point()), torch.float32)
+    as_array(torch.empty(0, dtype=dtype))  # Refuses bfloat16.
+    return str(dtype).removeprefix("torch.")
+
+
+@contextlib.contextmanager
+def left_unchanged(module: torch.nn.Module) -> Iterator[None]:
+    """A forward pass may count its calls, or cache a table that is only a tracer's stand-in."""
+    parts = [part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule)]
+    attributes = [(part, dict(vars(part)), dict(part._buffers)) for part in parts]
+    # A lazy module takes its shape at the first call, and cannot go back.
+    attributes = [saved for saved in attributes if not hasattr(saved[0], "_initialize_hook")]
+    buffers = [b for b in module.buffers() if not torch.nn.parameter.is_lazy(b)]
+    contents = [(buffer, buffer.clone()) for buffer in buffers if not buffer.is_inference()]
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        try:
+            yield
+        finally:
+            for buffer, content in contents:
+                if not torch.equal(buffer, content):
+                    buffer.copy_(content)
+            for part, members, own_buffers in attributes:
+                for place, saved in ((vars(part), members), (members["_buffers"], own_buffers)):
+                    place.clear()
+                    place.update(saved)
+
+
+@contextlib.contextmanager
+def evaluating(module: torch.nn.Module) -> Iterator[None]:
+    """Parts of a module may be in different modes, such as a frozen backbone."""
+    modes = [(part, getattr(part, "training", None)) for part in module.modules()]
+    is_training = any(mode for _, mode in modes)
+    try:
+        if is_training:
+            module.eval()
+        with left_unchanged(module):
+            yield
+    finally:
+        if is_training:
+            module.train(bool(modes[0][1]))  # Some modules do more in `train` than set a flag.
+        for part, mode in modes:
+            if mode is not None:
+                part.training = mode
+
+
+class FlatModule(torch.nn.Module):
+    """Takes tensors in order and returns a tuple of them, which is all that both exporters know."""
+
+    def __init__(self, model: torch.nn.Module, call: Call, constants: dict[str, Any]) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+        self.call, self.constants = call, constants
+        self.positions: Sequence[int] = ()
+
+    def named_outputs(self, inputs: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        args, kwargs = self.call.arguments(inputs)
+        return named_leaves(self.model(*args, **self.constants | kwargs), is_tensor)
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        outputs = list(self.named_outputs(inputs).values())
+        return tuple(outputs[position] for position in self.positions)

@@ -1,0 +1,123 @@
+"""Drive tf2onnx, and mend what it gets wrong."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx
+import tensorflow as tf
+from tf2onnx import constants, optimizer, tf_utils, tfonnx
+
+from frontends.declared import DeclaredInput
+from frontends.frameworks import explained
+from frontends.naming import name_output_axes, set_signature, tensor_type
+from frontends.protocol import ExportRequest
+from frontends.tensorflow.missing_operators import write_missing_operators
+from frontends.storage import DATA_FILE, point_at
+from frontends.traversal import all_nodes
+from pipeline.errors import UnsupportedModelError
+
+FRAMEWORK = f"TensorFlow {tf.__version__}"
+_NEWEST_OPSET = max(constants.OPSET_TO_IR_VERSION)
+_INLINE_BYTES = 64 * 1024
+
+
+def as_array(value: Any) -> np.ndarray | None:
+    return np.asarray(value) if tf.is_tensor(value) else None
+
+
+def declared(name: str, spec: Any, batch: str | None) -> DeclaredInput:
+    """From a tensor or its description. `batch` names a dynamic first axis."""
+    shape, dtype = tf.TensorShape(spec.shape), tf.as_dtype(spec.dtype)
+    if not (dtype.is_floating or dtype.is_integer or dtype.is_bool) or dtype == tf.bfloat16:
+        raise UnsupportedModelError(
+            f'the type of input "{name}" is {dtype.name}.\n'
+            "Export the part of the model that takes tensors of bool, integers or floats."
+        )
+    sizes = None if shape.rank is None else shape.as_list()
+    if sizes and sizes[0] is None:
+        sizes[0] = batch
+    return DeclaredInput(name, np.dtype(dtype.as_numpy_dtype), sizes)
+
+
+def known_sizes(shape: Sequence[Any]) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in shape]
+
+
+def convert(
+    source: Any,
+    inputs: Mapping[str, DeclaredInput],
+    outputs: Mapping[str, str],
+    request: ExportRequest,
+) -> Path:
+    """From a frozen `GraphDef` or a `.tflite` file.
+
+    `inputs` are by their tensors' names, and `outputs` maps each new name to its tensor's.
+    """
+    options = {
+        "opset": min(request.opset or _NEWEST_OPSET, _NEWEST_OPSET),
+        "custom_rewriter": [write_missing_operators],
+    }
+    remedy = "Rewrite that step with other operations." + " A later --opset may have it." * bool(
+        request.opset
+    )
+    with explained("tf2onnx cannot convert the model", remedy, UnsupportedModelError):
+        with tf.device("/cpu:0"), tf.Graph().as_default() as graph:
+            if isinstance(source, Path):
+                options["tflite_path"] = str(source)
+            else:
+                # The weights travel beside the graph, which could not hold 2 GB.
+                options["const_node_values"] = tf_utils.compress_graph_def(source)
+                options["input_names"] = list(inputs)
+                options["output_names"] = list(dict.fromkeys(outputs.values()))
+                tf.import_graph_def(source, name="")
+            converted = tfonnx.process_tf_graph(graph, **options)
+            with (request.folder / DATA_FILE).open("wb") as file:
+                optimized, storage = _optimized(converted, request), _WeightFile(file)
+                model = optimized.make_model("", external_tensor_storage=storage)
+    types = {old: tensor_type(i.name, i.dtype, i.shape) for old, i in inputs.items()}
+    set_signature(model.graph, types, outputs)
+    name_output_axes(model)
+    _drop_unused_domains(model)
+    (path := request.folder / "converted.onnx").write_bytes(model.SerializeToString())
+    return path
+
+
+class _WeightFile:
+    """Stands in for tf2onnx's `ExternalTensorStorage`, whose code path fails under numpy 2.
+
+    tf2onnx first asks whether a constant is stored already. Here each is, as soon as it asks.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.node_to_modified_value_attr = self
+
+    def __contains__(self, _node: Any) -> bool:
+        return True
+
+    def __getitem__(self, node: Any) -> onnx.AttributeProto:
+        value = node.attr["value"]
+        if len(content := value.t.raw_data) <= _INLINE_BYTES:
+            return value
+        tensor = onnx.TensorProto(name=value.t.name, data_type=value.t.data_type, dims=value.t.dims)
+        point_at(tensor, DATA_FILE, self._file.tell(), len(content))
+        self._file.write(content)
+        return onnx.helper.make_attribute("value", tensor)
+
+
+def _optimized(graph: Any, request: ExportRequest) -> Any:
+    """Its optimizers cancel the transposes that it put around each convolution."""
+    chosen = {
+        name: each
+        for name, each in optimizer._get_optimizers().items()
+        if request.constant_folding or name != "fold_constants"
+    }
+    return optimizer.optimize_graph(graph, catch_errors=True, optimizers=chosen)
+
+
+def _drop_unused_domains(model: onnx.ModelProto) -> None:
+    used = {"", *(node.domain for node in all_nodes(model.graph))}
+    for entry in [entry for entry in model.opset_import if entry.domain not in used]:
+        model.opset_import.remove(entry)

@@ -1,0 +1,141 @@
+"""The commands that start from a model."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import pipeline
+from pipeline.cli import console, flags
+from pipeline.cli.arguments import check_destination, input_files, reporting_mismatch
+from pipeline.defaults import EMULATION_LIMIT_SECONDS
+
+_PASSED_ON = (
+    "frontend", "model", "trust_pickle", "signature", "custom_ops", "opset", "atol", "rtol", "seed",
+)  # fmt: skip
+
+
+def _source_options(given: dict[str, Any]) -> dict[str, Any]:
+    """From a command's parameters, the keywords that `compile` and `export` share."""
+    return {name: given[name] for name in _PASSED_ON} | {
+        "input_shapes": flags.parse_input_shapes(given["input_shapes"]),
+        "example_inputs": input_files(*(given[n] for n in ("inputs", "scale", "mean", "std"))),
+        "input_names": flags.parse_names(given["input_names"]),
+        "output_names": flags.parse_names(given["output_names"]),
+        "model_args": flags.parse_model_args(given["model_args"]),
+        "constant_folding": not given["no_constant_folding"],
+        "verify": not given["no_verify"],
+    }
+
+
+def _default_artifact(source: str) -> Path:
+    """Beside the model, or in the current folder if the model's is read-only or on a hub."""
+    model = Path(source)
+    if model.name in ("", ".."):
+        model = model.resolve()
+    folder = model.parent if os.access(model.parent, os.W_OK) else Path()
+    return folder / f"{model.stem if os.path.isfile(model) else model.name}.tvmp"  # noqa: PTH113
+
+
+def compile_command(
+    source: flags.Source,
+    target: flags.Target = "auto",
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Default: MODEL.tvmp, beside the model.")
+    ] = None,
+    input_shapes: flags.InputShapes = None,
+    frontend: flags.Frontend = None,
+    model: flags.ModelCode = None,
+    model_args: flags.ModelArgs = None,
+    trust_pickle: flags.TrustPickle = False,
+    signature: flags.Signature = None,
+    input_names: flags.InputNames = None,
+    output_names: flags.OutputNames = None,
+    custom_ops: flags.CustomOps = None,
+    opset: flags.Opset = None,
+    no_constant_folding: flags.NoConstantFolding = False,
+    precision: flags.Precision = "fp32",
+    opt_level: flags.OptLevel = 3,
+    no_winograd: flags.NoWinograd = False,
+    emit: flags.Emit = None,
+    no_verify: flags.NoVerify = False,
+    inputs: flags.Inputs = None,
+    scale: flags.Scale = None,
+    mean: flags.Mean = "0",
+    std: flags.Std = "1",
+    atol: flags.Atol = None,
+    rtol: flags.Rtol = None,
+    seed: flags.Seed = 0,
+    emulation_limit: flags.EmulationLimit = EMULATION_LIMIT_SECONDS,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    as_json: flags.Json = False,
+    debug: flags.Debug = False,
+) -> None:
+    """Build a model, verify it and write a .tvmp artifact."""
+    from pipeline.cli.reports import build_report
+
+    output = output or _default_artifact(source)
+    check_destination(output, Path(source))
+    with reporting_mismatch(as_json, None), console.showing_progress() as progress:
+        compiled = pipeline.compile(
+            source, target=target, precision=precision, opt_level=opt_level,
+            winograd=not no_winograd, emulation_limit=emulation_limit, device=device,
+            threads=threads, emit=emit, progress=progress, **_source_options(locals()),
+        )  # fmt: skip
+    compiled.save(output)
+    if as_json:
+        parts = ("target", "inputs", "outputs", "kernels", "verification")
+        console.print_json(
+            {"artifact": output, **{part: getattr(compiled, part) for part in parts}}
+        )
+    else:
+        console.print_lines(build_report(compiled, output))
+
+
+def export_command(
+    source: flags.Source,
+    output: Annotated[Path, Option("--output", "-o", help="The ONNX file to write.")],
+    input_shapes: flags.InputShapes = None,
+    frontend: flags.Frontend = None,
+    model: flags.ModelCode = None,
+    model_args: flags.ModelArgs = None,
+    trust_pickle: flags.TrustPickle = False,
+    signature: flags.Signature = None,
+    input_names: flags.InputNames = None,
+    output_names: flags.OutputNames = None,
+    custom_ops: flags.CustomOps = None,
+    opset: flags.Opset = None,
+    no_constant_folding: flags.NoConstantFolding = False,
+    no_simplify: Annotated[
+        bool, Option("--no-simplify", help="Keep the graph as the exporter wrote it.")
+    ] = False,
+    no_verify: flags.NoVerify = False,
+    inputs: flags.Inputs = None,
+    scale: flags.Scale = None,
+    mean: flags.Mean = "0",
+    std: flags.Std = "1",
+    atol: flags.Atol = None,
+    rtol: flags.Rtol = None,
+    seed: flags.Seed = 0,
+    as_json: flags.Json = False,
+    debug: flags.Debug = False,
+) -> None:
+    """Write a model as simplified ONNX, checked against it."""
+    from pipeline.cli.reports import export_report
+    from pipeline.exporting import export_and_report
+
+    check_destination(output, Path(source))
+    with reporting_mismatch(as_json, None), console.showing_progress() as progress:
+        options = _source_options(locals())
+        report = export_and_report(
+            source, output=output, simplify=not no_simplify, progress=progress, **options
+        )
+    if as_json:
+        counts = {"nodes_before": report.nodes_before, "nodes": report.nodes_after}
+        console.print_json(
+            {"model": output, "opset": report.opset, **counts, "verification": report.verification}
+        )
+    else:
+        console.print_lines(export_report(report, output, not no_simplify))
