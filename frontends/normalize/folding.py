@@ -4,16 +4,24 @@ import copy
 import threading
 from collections.abc import Sequence
 
+import numpy as np
 import onnx
 from onnx.external_data_helper import uses_external_data
 
 import frontends.onnx_runtime  # noqa: F401  (onnxslim folds with it.)
 from frontends.storage import StoredModel, byte_size, external_tensors, load_tensor
+from frontends.traversal import model_nodes
 
 # onnxslim keeps its settings in a class.
 _settings_lock = threading.Lock()
 # It holds several copies of the weights, so it is shown no more than this, the smallest first.
 _SHOWN_BYTES = 512 * 2**20
+_NUMBER_TYPES = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
 
 
 def fold_constants(stored: StoredModel) -> onnx.ModelProto:
@@ -30,6 +38,7 @@ def _slimmed(stored: StoredModel, skipped: Sequence[str]) -> onnx.ModelProto:
     import onnxslim  # Slow to load.
 
     model = copy.deepcopy(stored.model)
+    _write_numbers_as_tensors(model)
     hidden = _hide_largest_weights(model)
     for tensor in external_tensors(model):
         load_tensor(tensor, stored.folder)
@@ -44,6 +53,18 @@ def _slimmed(stored: StoredModel, skipped: Sequence[str]) -> onnx.ModelProto:
     del slim.graph.input[:]
     slim.graph.input.extend(stored.model.graph.input)
     return slim
+
+
+def _write_numbers_as_tensors(model: onnx.ModelProto) -> None:
+    """onnxslim leaves a plain number's type to numpy, which would make a float a double."""
+    for node in model_nodes(model):
+        for attribute in node.attribute if (node.domain, node.op_type) == ("", "Constant") else ():
+            if attribute.name in _NUMBER_TYPES and not attribute.ref_attr_name:
+                numbers = onnx.helper.get_attribute_value(attribute)
+                tensor = onnx.numpy_helper.from_array(
+                    np.array(numbers, _NUMBER_TYPES[attribute.name])
+                )
+                attribute.CopyFrom(onnx.helper.make_attribute("value", tensor))
 
 
 def _hide_largest_weights(model: onnx.ModelProto) -> list[onnx.TensorProto]:
