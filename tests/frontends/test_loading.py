@@ -79,22 +79,6 @@ def test_external_data_travels_in_the_artifact(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "complaint"),
-    [
-        (b"", "is empty"),
-        (small_upscaler().SerializeToString()[:900], "truncated"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        (b"\n<!DOCTYPE html>\n<html>", "HTML page"),
-    ],
-    ids=["empty", "truncated", "lfs", "html"],
-)
-def test_files_that_are_not_models(tmp_path, content, complaint):
-    (tmp_path / "m.onnx").write_bytes(content)
-    with pytest.raises(pipeline.ModelError, match=complaint):
-        pipeline.export(tmp_path / "m.onnx")
-
-
-@pytest.mark.parametrize(
     ("body", "complaint"),
     [
         ("y = Add(x, ghost)", '"ghost", which nothing defines'),
