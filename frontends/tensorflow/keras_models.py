@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from frontends.tensorflow.converting import declared
 from frontends.tensorflow.functions import export_declared, export_untyped
 from pipeline.errors import MachineError, UsageError
 
+_MADE_UP = re.compile(r"(keras_tensor|input_layer)(_\d+)?")
+
 
 def export_keras(source: Any, request: ExportRequest) -> Exported:
     if isinstance(source, Path | keras.Layer) and keras.backend.backend() != "tensorflow":
@@ -32,7 +35,7 @@ def export_keras(source: Any, request: ExportRequest) -> Exported:
         return _export_subclassed(model, request)
     tensors = named_leaves(structure, lambda leaf: leaf is not None)
     names = (
-        tensors if isinstance(structure, Mapping) else distinct(t.name for t in tensors.values())
+        [*tensors] if isinstance(structure, Mapping) else _input_names(tensors.values(), request)
     )
     own = [declared(name, t, "batch") for name, t in zip(names, tensors.values(), strict=True)]
 
@@ -46,6 +49,15 @@ def export_keras(source: Any, request: ExportRequest) -> Exported:
         return dict(zip(distinct(layers), listed, strict=True))
 
     return export_declared(flat, own, request)
+
+
+def _input_names(tensors: Iterable[Any], request: ExportRequest) -> list[str]:
+    """The user cannot know a name that Keras made up, so for a lone input theirs is taken."""
+    names = distinct(tensor.name for tensor in tensors)
+    if len(names) > 1 or not _MADE_UP.fullmatch(names[0]):
+        return names
+    examples = request.example_inputs if isinstance(request.example_inputs, Mapping) else ()
+    return [next(iter([*request.input_shapes, *examples]), "input")]
 
 
 def _symbolic_inputs(model: Any) -> Any:

@@ -43,6 +43,8 @@ def _gelu(op: _Writer, x: str) -> str:
 
 _FORMULAS: dict[str, Callable[[_Writer, str], str]] = {
     "Erfc": lambda op, x: op("Add", op("Neg", op("Erf", x)), 1.0),
+    # Unlike exp(x) - 1, this keeps its digits near zero.
+    "Expm1": lambda op, x: op("Mul", op("Tanh", op("Mul", x, 0.5)), op("Add", op("Exp", x), 1.0)),
     "TFL_GELU": _gelu,
 }
 

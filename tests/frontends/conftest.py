@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+
+import pipeline
+from tests.conftest import CUDA
+from tests.models import assert_close
+
+
+@pytest.fixture(scope="session")
+def assert_compiles_to(device):
+    """Compiles for each device in turn, and compares with the framework's outputs, by name."""
+
+    def check(source, inputs, expected, fraction=2e-5, **options):
+        target = "cpu" if device == "cpu" else CUDA
+        # The memory checks have tests of their own, and make large networks slow.
+        compiled = pipeline.compile(source, target=target, device=device.split(":")[0], **options)
+        assert compiled.verification.passed
+        assert all(output.conclusive for output in compiled.verification.outputs)
+        outputs = compiled.run({name: np.asarray(value) for name, value in inputs.items()})
+        assert_close(outputs, {name: np.asarray(x) for name, x in expected.items()}, fraction)
+        return compiled
+
+    return check
