@@ -131,6 +131,13 @@ def _symbolic(operator: Any) -> Callable[..., Any]:
             first = value[0] if isinstance(value, list) else value
             suffixed[f"{name}_{type(first).__name__[0]}"] = value  # _f, _i or _s.
         outputs = len(operator._schema.returns)
-        return graph.op(operator._schema.name, *inputs, outputs=outputs, **suffixed)
+        results = graph.op(operator._schema.name, *inputs, outputs=outputs, **suffixed)
+        # Without a type, the exporter would take the result for an integer in `result + 1`.
+        originals = graph.original_node.outputs()
+        for result, original in zip(results if outputs > 1 else [results], originals, strict=True):
+            known = original.type() if original.type().scalarType() else inputs[0].type()
+            rank = original.type().dim()
+            result.setType(known.with_sizes(None if rank is None else [None] * rank))
+        return results
 
     return symbolic
