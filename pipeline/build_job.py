@@ -28,8 +28,18 @@ def import_and_build(
     progress("importing into Relax")
     model = onnx.ModelProto.FromString(graph)
     module, origins = import_model(model, data, unpack_expressions(expressions))
+    module = _with_plain_names(module)
     outputs = _outputs(model, module)
     return build(module, origins, options, folder, progress), outputs
+
+
+def _with_plain_names(module: tvm.IRModule) -> tvm.IRModule:
+    """TVM names a tensor expression's kernel after a Python function, which may be "<lambda>"."""
+    names = (variable.name_hint for variable in module.get_global_vars())
+    odd = [name for name in names if not (name.isidentifier() and name.isascii())]
+    return (
+        module.replace_global_vars({n: f"custom_{i}" for i, n in enumerate(odd)}) if odd else module
+    )
 
 
 def _outputs(model: onnx.ModelProto, module: tvm.IRModule) -> tuple[TensorSpec, ...]:

@@ -14,6 +14,7 @@ from frontends.custom.definitions import (
     OnnxDefinition,
     TensorExpression,
     attributes_of,
+    is_standard,
     key_of,
     keywords_for,
     label,
@@ -41,9 +42,13 @@ def qualify_nodes(model: onnx.ModelProto, definitions: Definitions) -> None:
     """Give the defined nodes their domains, and drop the file's functions that they replace."""
     if not (used := used_definitions(model, definitions)):
         return
-    for node in model_nodes(model):
-        if key_of(node) in used:
-            node.domain = key_of(node)[0]
+    for node in (node for node in model_nodes(model) if key_of(node) in used):
+        if is_standard(node, standard_opset(model).version):
+            raise UsageError(
+                f'"{node.op_type}" is a standard ONNX operator, and cannot be defined again.\n'
+                f'To define a custom one, give its domain too, such as "my::{node.op_type}".'
+            )
+        node.domain = key_of(node)[0]
     for function in [f for f in model.functions if (f.domain, f.name) in used]:
         model.functions.remove(function)
     for owner in (model, *model.functions):

@@ -43,8 +43,12 @@ CustomOps = Mapping[str, Any] | str | os.PathLike[str]
 
 
 def key_of(node: onnx.NodeProto) -> Key:
-    is_unqualified = node.domain in ("", "ai.onnx") and not onnx.defs.has(node.op_type)
-    return PRIVATE_DOMAIN if is_unqualified else node.domain, node.op_type
+    return node.domain or PRIVATE_DOMAIN, node.op_type
+
+
+def is_standard(node: onnx.NodeProto, opset: int) -> bool:
+    """A name that ONNX took only later, such as Swish, was free for the user's own operator."""
+    return node.domain in ("", "ai.onnx") and onnx.defs.has(node.op_type, opset)
 
 
 def label(key: Key) -> str:
@@ -75,14 +79,7 @@ def _from_file(path: str) -> Any:
 
 def _key(name: Any) -> Key:
     domain, _, operator = str(name).rpartition("::")
-    if domain not in ("", "ai.onnx"):
-        return domain, operator
-    if onnx.defs.has(operator):
-        raise UsageError(
-            f'"{operator}" is a standard ONNX operator, and cannot be defined again.\n'
-            f'To define a custom one of that name, give its domain too, such as "my::{operator}".'
-        )
-    return PRIVATE_DOMAIN, operator
+    return PRIVATE_DOMAIN if domain in ("", "ai.onnx") else domain, operator
 
 
 def _definition(name: str, value: Any) -> TensorExpression | OnnxDefinition:

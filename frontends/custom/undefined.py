@@ -7,12 +7,21 @@ from collections import defaultdict
 import onnx
 from onnx import AttributeProto
 
-from frontends.custom.definitions import PRIVATE_DOMAIN, Definitions, Key, key_of, label
+from frontends.custom.definitions import (
+    PRIVATE_DOMAIN,
+    Definitions,
+    Key,
+    is_standard,
+    key_of,
+    label,
+)
 from frontends.naming import distinct, listed
+from frontends.normalize.container import standard_opset
 from frontends.traversal import model_nodes
 
-# The importer answers for these. onnxruntime puts its RMS norm among the standard operators.
-_IMPORTER_S_DOMAINS = ("", "ai.onnx", "com.microsoft")
+# Up to this opset, exporters wrote some operators before ONNX had them, such as LayerNormalization.
+_EXPERIMENTS_SETTLED = 17
+# onnxruntime puts its RMS norm among the standard operators, so the importer answers for it.
 _IMPORTER_S_OPERATORS = ((PRIVATE_DOMAIN, "SimplifiedLayerNormalization"),)
 _ANNOTATIONS = {
     AttributeProto.FLOAT: "float",
@@ -29,10 +38,11 @@ def undefined_nodes(
 ) -> dict[Key, list[onnx.NodeProto]]:
     defined = {*definitions, *_IMPORTER_S_OPERATORS}
     defined.update((f.domain or PRIVATE_DOMAIN, f.name) for f in model.functions)
-    found = defaultdict(list)
+    found, opset = defaultdict(list), max(standard_opset(model).version, _EXPERIMENTS_SETTLED)
     for node in model_nodes(model):
-        if (key := key_of(node)) not in defined and key[0] not in _IMPORTER_S_DOMAINS:
-            found[key].append(node)
+        is_custom = not is_standard(node, opset) and node.domain != "com.microsoft"
+        if is_custom and key_of(node) not in defined:
+            found[key_of(node)].append(node)
     return found
 
 

@@ -36,7 +36,7 @@ _FAILURES = (
 
 def means_the_same(node: onnx.NodeProto, old: int, new: int) -> bool:
     """Whether the node can go from one opset to the other as it is."""
-    if node.domain or not onnx.defs.has(node.op_type):
+    if node.domain or not onnx.defs.has(node.op_type, old):
         return True
     changes = min(old, new) < _NEW_MEANINGS.get(node.op_type, 0) <= max(old, new)
     return fits_opset(node, new) and not changes
