@@ -15,14 +15,13 @@ from frontends.naming import name_output_axes, set_signature, tensor_type
 from frontends.protocol import ExportRequest
 from frontends.storage import DATA_FILE, point_at
 from frontends.tensorflow.missing_operators import write_missing_operators
+from frontends.tensorflow.transposes import TransposeMover
 from frontends.traversal import all_nodes
 from pipeline.errors import UnsupportedModelError
 
 FRAMEWORK = f"TensorFlow {tf.__version__}"
 _NEWEST_OPSET = max(constants.OPSET_TO_IR_VERSION)
 _INLINE_BYTES = 64 * 1024
-_UNARY = ("Ceil", "Cos", "Floor", "HardSigmoid", "HardSwish", "Round", "Sign", "Sin", "Softsign")
-_BINARY = ("Div", "Pow")
 
 
 def as_array(value: Any) -> np.ndarray | None:
@@ -109,37 +108,10 @@ class _WeightFile:
         return onnx.helper.make_attribute("value", tensor)
 
 
-class _TransposeMover(optimizer.TransposeOptimizer):
-    """Also moves transposes past the element-wise operators that tf2onnx's own stops at."""
-
-    def _initialize_handlers(self) -> None:
-        super()._initialize_handlers()
-        for name in _UNARY:
-            self._handler_map.setdefault(name, self._simple_through_handler)
-        for name in _BINARY:
-            self._handler_map.setdefault(name, self._handle_node_having_branches)
-        self._handler_map["Add"] = self._past_any_sum
-        self._handler_map["Mul"] = self._past_any_product
-
-    def _past_any_sum(self, transpose: Any, node: Any) -> bool:
-        """Its own rule fails on a scalar, and takes a vector along any axis for a bias."""
-        term = node.inputs[1]
-        shape = term.get_tensor_value(as_list=False).shape if term.is_const() else ()
-        is_bias = bool(shape) and all(size == 1 for size in shape[:-1])
-        move = self._add_handler if is_bias else self._handle_node_having_branches
-        return bool(move(transpose, node))
-
-    def _past_any_product(self, transpose: Any, node: Any) -> bool:
-        """Its own rule stops at a factor that is computed, such as a channel's gate."""
-        return bool(
-            self._mul_handler(transpose, node) or self._handle_node_having_branches(transpose, node)
-        )
-
-
 def _optimized(graph: Any, request: ExportRequest) -> Any:
     """Its optimizers cancel the transposes that it put around each convolution."""
     chosen = {
-        name: _TransposeMover if each is optimizer.TransposeOptimizer else each
+        name: TransposeMover if each is optimizer.TransposeOptimizer else each
         for name, each in optimizer._get_optimizers().items()
         if request.constant_folding or name != "fold_constants"
     }

@@ -168,6 +168,33 @@ def test_no_transpose_is_left_between_convolutions(activation):
     assert [node.op_type for node in exported.graph.node].count("Transpose") == 2
 
 
+def convolved(x):
+    return layers.Conv2D(4, 3, padding="same")(x)
+
+
+def gated(x):
+    gate = layers.Dense(4, activation="sigmoid")(layers.GlobalAveragePooling2D()(x))
+    return convolved(x * layers.Reshape((1, 1, 4))(gate))
+
+
+TAILS = {
+    "flatten": lambda x: layers.Dense(5)(layers.Flatten()(layers.MaxPool2D()(x))),
+    "upsampling": lambda x: convolved(layers.UpSampling2D((2, 3))(x)),
+    "gate": gated,
+}
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize("tail", TAILS)
+def test_no_transpose_becomes_a_kernel_around_other_layers(tail, opset):
+    keras.utils.set_random_seed(0)
+    image, x = keras.Input((8, 6, 3), name="image"), X[:, :, :6]
+    model = keras.Model(image, TAILS[tail](convolved(image)))
+    compiled = pipeline.compile(model, target="cpu", opset=opset, output_names="y")
+    assert_close(compiled.run({"image": x}), {"y": np.asarray(model(x))})
+    assert_no_transposes(compiled)
+
+
 def test_a_vector_along_the_width_is_not_taken_for_a_bias():
     weights, ramp = RNG.standard_normal((1, 1, 3, 8), "f"), np.arange(8, dtype="f")[:, None]
     function = tf.function(lambda x: tf.nn.relu(tf.nn.conv2d(x, weights, 1, "SAME") + ramp))
