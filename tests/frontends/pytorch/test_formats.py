@@ -1,5 +1,6 @@
 import argparse
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -172,8 +173,13 @@ def test_a_hugging_face_folder(assert_compiles_to, bert):
     assert_compiles_to(folder, inputs, {"logits": model(**inputs).logits}, input_shapes=shapes)
 
 
-def test_a_hugging_face_model_knows_its_inputs(bert):
-    inputs = pipeline.export(bert[1], simplify=False).graph.input
+def test_a_hugging_face_id_needs_no_shapes(bert, tmp_path):
+    repository, commit = tmp_path / "models--someone--bert", "0" * 40
+    shutil.copytree(bert[1], repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    cached = {"cache_dir": str(tmp_path), "local_files_only": True}
+    inputs = pipeline.export("someone/bert", model_args=cached, simplify=False).graph.input
     assert [value.name for value in inputs] == ["input_ids", "attention_mask", "token_type_ids"]
     assert [d.dim_param for d in inputs[0].type.tensor_type.shape.dim] == ["batch", "sequence"]
 
