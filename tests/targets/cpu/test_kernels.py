@@ -9,6 +9,7 @@ import pytest
 
 import pipeline
 from pipeline import compiling
+from pipeline.custom_kernels import pack_expressions
 from pipeline.workers import borrowed_worker
 from targets.cpu.spec import CPU_LEVELS, best_level
 from targets.products import BuildOptions
@@ -105,14 +106,10 @@ def test_every_level_s_tiles_are_right(monkeypatch, level):
     ("level", "widest"), [("x86-64-v2", "xmm"), ("x86-64-v3", "ymm"), ("x86-64-v4", "zmm")]
 )
 def test_each_level_uses_its_own_vector_registers(tmp_path, level, widest):
-    graph, options = (
-        pipeline.export(small_upscaler()).SerializeToString(),
-        BuildOptions(CPU_LEVELS[level]),
-    )
+    graph = pipeline.export(small_upscaler()).SerializeToString()
+    arguments = graph, tmp_path, pack_expressions({}), BuildOptions(CPU_LEVELS[level]), tmp_path
     with borrowed_worker("pipeline.build_job") as worker:
-        built, _ = worker.call(
-            "building", "pipeline.build_job:import_and_build", graph, options, tmp_path
-        )
+        built, _ = worker.call("building", "pipeline.build_job:import_and_build", *arguments)
     code = subprocess.run(["objdump", "-d", built.library], capture_output=True, text=True).stdout
     assert max(name for name in ("xmm", "ymm", "zmm") if f"%{name}" in code) == widest
 
