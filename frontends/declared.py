@@ -34,7 +34,8 @@ def settle_inputs(
     given = respelt(request.input_shapes, [*names, *old])
     for name in given.keys() - {*names, *old}:
         raise unknown_name("input", name, names)
-    shapes, pinned = [], {}
+    shapes = []
+    pinned: dict[str, int | str] = {}
     for each, name in zip(own, names, strict=True):
         shape = given.get(name, given.get(each.name))
         if shape is not None and each.shape is not None:

@@ -33,7 +33,8 @@ def _constant_value(model: onnx.ModelProto, name: str) -> np.ndarray:
     """Scales that come only at run time are taken to enlarge, as Upsample's had to."""
     from onnx.reference import ReferenceEvaluator  # Slow to load.
 
-    needed, nodes = {name}, []
+    needed = {name}
+    nodes: list[onnx.NodeProto] = []
     for node in reversed(list(all_nodes(model.graph))):
         if needed.intersection(node.output):
             nodes.insert(0, node)

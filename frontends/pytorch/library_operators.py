@@ -77,7 +77,8 @@ def _schema(domain: str, name: str, inputs: int, outputs: int, attributes: dict[
     optional = schema.FormalParameterOption.Optional
     values = [schema.FormalParameter(t.lower(), t, param_option=optional) for t in types]
     anything = onnx.defs.get_schema("Identity", 13).type_constraints[0].allowed_type_strs
-    kinds = {key: onnx.helper.make_attribute(key, value).type for key, value in attributes.items()}
+    codes = {key: onnx.helper.make_attribute(key, value).type for key, value in attributes.items()}
+    kinds = {key: onnx.AttributeProto.AttributeType.Name(code) for key, code in codes.items()}
     return schema(
         name,
         domain,
@@ -85,7 +86,9 @@ def _schema(domain: str, name: str, inputs: int, outputs: int, attributes: dict[
         inputs=values[:inputs],
         outputs=values[inputs:],
         type_constraints=[(t, anything, "") for t in types],
-        attributes=[schema.Attribute(key, schema.AttrType(kind)) for key, kind in kinds.items()],
+        attributes=[
+            schema.Attribute(key, getattr(schema.AttrType, kind)) for key, kind in kinds.items()
+        ],
     )
 
 

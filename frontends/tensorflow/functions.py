@@ -55,7 +55,7 @@ def export_function(function: Any, request: ExportRequest) -> Exported:
     if getattr(inner, "input_signature", None) is not None:
         with explained("TensorFlow cannot trace the function", "Check its input_signature."):
             inner = inner.get_concrete_function()
-    elif len(traces := getattr(inner, "concrete_functions", ())) == 1:  # A loaded one.
+    elif len(traces := getattr(inner, "concrete_functions", [])) == 1:  # A loaded one.
         inner = traces[0]
     if (signature := getattr(inner, "structured_input_signature", None)) is not None:
         return _export_typed(function, signature, request)

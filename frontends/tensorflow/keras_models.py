@@ -70,7 +70,7 @@ def _symbolic_inputs(model: Any) -> Any:
 def _export_subclassed(model: Any, request: ExportRequest) -> Exported:
     signature = inspect.signature(model.call)
     parameters = [p for p in signature.parameters.values() if p.name != "training"]
-    built_for = (model.get_build_config() or {}).get("input_shape")
+    built_for = (model.get_build_config() or {}).get("input_shape") or []
     is_one_shape = built_for and all(isinstance(size, int | None) for size in built_for)
     if is_one_shape and not request.input_shapes and request.example_inputs is None:
         sizes = (size or f"axis{axis}" for axis, size in enumerate(built_for) if axis)
