@@ -5,26 +5,19 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
-from onnx import inliner
 
 from frontends.custom.attaching import qualify_nodes
 from frontends.custom.definitions import Definitions
 from frontends.files import check_readable
 from frontends.limits import check_declared_sizes, check_nesting
-from frontends.normalize.container import modernize_container, standard_opset
+from frontends.normalize.container import modernize_container
 from frontends.normalize.erfc import replace_erfc
-from frontends.normalize.folding import fold_constants
 from frontends.normalize.legacy_operators import upgrade_legacy_operators
-from frontends.normalize.opset import convert_opset
 from frontends.normalize.ordering import sort_nodes
 from frontends.normalize.shapes import Shape, forget_derived_sizes, pin_input_shapes
 from frontends.onnx_file import read_onnx
-from frontends.storage import DATA_FILE, StoredModel, store_model
-from frontends.traversal import all_nodes
+from frontends.storage import StoredModel, store_model
 from pipeline.errors import ModelError
-
-# TVM's converters for older opsets have gaps.
-_WORKING_OPSET = 18
 
 
 def load_source(source: onnx.ModelProto | Path, folder: Path) -> StoredModel:
@@ -52,19 +45,6 @@ def reference_graph(
     pin_input_shapes(model, input_shapes)
     replace_erfc(model)
     return model
-
-
-def clean_graph(reference: StoredModel) -> StoredModel:
-    """A copy in one recent opset, with functions inlined and constants folded."""
-    model = copy.deepcopy(reference.model)
-    forget_derived_sizes(model.graph)
-    if model.functions:
-        model = inliner.inline_local_functions(model)
-    if all(node.domain or onnx.defs.has(node.op_type) for node in all_nodes(model.graph)):
-        model = convert_opset(model, max(standard_opset(model).version, _WORKING_OPSET))
-    model = fold_constants(reference.with_graph(model))
-    modernize_container(model)
-    return store_model(model, reference.folder / "clean", reference.folder / DATA_FILE)
 
 
 def check_consistency(reference: onnx.ModelProto) -> None:

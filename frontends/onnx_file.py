@@ -74,16 +74,14 @@ def _without_weights(file: BinaryIO, kind: str, start: int, end: int, depth: int
     """Protobuf parses only whole messages, which would hold the weights in memory twice."""
     if depth > MAX_GRAPH_DEPTH + 1:
         raise nested_too_deeply()
-    parts = []
+    parts, reference = [], onnx.TensorProto()
     for field in fields(file, start, end):
         if field.end > end:
             raise DecodeError("a field is cut short")
         length = field.end - field.body
         inner = _WAYS_TO_TENSORS[kind].get(field.number) if field.is_delimited else None
         if kind == "tensor" and field.number == _RAW_DATA and length > INLINE_BYTES:
-            reference = onnx.TensorProto()
             point_at(reference, OWN_FILE, field.body, length)
-            parts.append(reference.SerializeToString())
         elif inner:
             below = depth + (inner == "graph")
             content = _without_weights(file, inner, field.body, field.end, below)
@@ -91,7 +89,8 @@ def _without_weights(file: BinaryIO, kind: str, start: int, end: int, depth: int
         else:
             file.seek(field.start)
             parts.append(file.read(field.end - field.start))
-    return b"".join(parts)
+    # Last, since a tensor may go on to say that its data is not external.
+    return b"".join([*parts, reference.SerializeToString()])
 
 
 def _read_varint(file: BinaryIO) -> int:

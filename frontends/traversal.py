@@ -17,6 +17,17 @@ def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
             yield from all_graphs(nested)
 
 
+def names_read(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, and whatever its branches and bodies read from around them."""
+    names = list(node.input)
+    for graph in nested_graphs(node):
+        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [name for inner in graph.node for name in names_read(inner)]
+        names += [name for name in (*read, *(v.name for v in graph.output)) if name not in own]
+    return names
+
+
 def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     for nested in all_graphs(graph):
         yield from nested.node
@@ -43,16 +54,6 @@ def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
 
 
-def names_read(node: onnx.NodeProto) -> list[str]:
-    """Its inputs, and whatever its branches and bodies read."""
-    graphs = [inner for nested in nested_graphs(node) for inner in all_graphs(nested)]
-    return [
-        *node.input,
-        *(name for graph in graphs for inner in graph.node for name in inner.input),
-        *(value.name for graph in graphs for value in graph.output),
-    ]
-
-
 def value_names(graph: onnx.GraphProto) -> set[str]:
     names = {name for node in all_nodes(graph) for name in node.output}
     for nested in all_graphs(graph):
@@ -72,7 +73,7 @@ def unused_name(wanted: str, taken: set[str]) -> str:
 
 def element_types(model: onnx.ModelProto) -> dict[str, int]:
     """The type of each tensor for which ONNX can infer one."""
-    types = {}
+    types: dict[str, int] = {}
     for graph in all_graphs(onnx.shape_inference.infer_shapes(model).graph):
         types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
         for value in (*graph.input, *graph.value_info, *graph.output):

@@ -9,16 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from frontends.custom.definitions import CustomOps
-from frontends.loading import clean_graph
 from frontends.normalize.shapes import Shape
-from frontends.storage import DATA_FILE, StoredModel
+from frontends.storage import DATA_FILE
 from pipeline.custom_kernels import may_import_torch, pack_expressions
 from pipeline.defaults import EMULATION_LIMIT_SECONDS
 from pipeline.emulation import prepare_emulator
-from pipeline.errors import UnsupportedModelError, UsageError
-from pipeline.loading import open_model
+from pipeline.errors import UsageError
+from pipeline.loading import executor_for
 from pipeline.onnx_output import write_onnx
-from pipeline.onnx_signature import tensor_spec
 from pipeline.preparing import Names, Prepared, make_request, prepare
 from pipeline.progress import Progress, silent
 from pipeline.runtime.artifact import Artifact, map_file
@@ -91,13 +89,9 @@ def compile(
             prepared = prepare(
                 source, frontend, request, custom_ops, check if verify else None, progress
             )
-            if prepared.undefined:
-                raise UnsupportedModelError(prepared.undefined)
-            graph = prepared.reference
-            graph = clean_graph(graph)
             if verify and isinstance(options.target, CudaSpec) and not query_driver().gpus:
                 prepare_emulator()
-            artifact = _build(worker, prepared, graph, options, precision, progress)
+            artifact = _build(worker, prepared, options, precision, progress)
         if verify:
             verification = check_artifact(
                 artifact,
@@ -110,7 +104,7 @@ def compile(
             verification = dataclasses.replace(verification, export=prepared.export_check)
             manifest = dataclasses.replace(artifact.manifest, verification=verification)
             artifact = dataclasses.replace(artifact, manifest=manifest)
-    return open_model(artifact, choice)
+    return Model(artifact, choice, executor_for, seed)
 
 
 def _check_options(precision: str, opt_level: int) -> None:
@@ -130,27 +124,28 @@ def _folder(path: str | os.PathLike[str] | None) -> Path | None:
 def _build(
     worker: Worker,
     prepared: Prepared,
-    graph: StoredModel,
     options: BuildOptions,
     precision: str,
     progress: Progress,
 ) -> Artifact:
+    graph = prepared.reference
     if options.emit:
         write_onnx(graph, options.emit / "1-normalized.onnx")
     with scratch_folder() as folder:
         job, content = "pipeline.build_job:import_and_build", graph.model.SerializeToString()
         expressions = pack_expressions(prepared.definitions)
-        arguments = content, graph.folder, expressions, options, folder
+        arguments = content, graph.folder, expressions, prepared.undefined, options, folder
         try:
-            built, outputs = worker.call("building", job, *arguments, progress=progress)
+            built, interface = worker.call("building", job, *arguments, progress=progress)
         finally:
             if may_import_torch(expressions):  # Its CUDA libraries would meet later builds.
                 worker.close()
         with built.library.open("rb") as library, built.weights_file.open("rb") as weights:
             members = map_file(library), map_file(weights)
     manifest = Manifest(
-        inputs=tuple(map(tensor_spec, graph.model.graph.input)),
-        outputs=outputs,
+        inputs=interface.inputs,
+        outputs=interface.outputs,
+        draws=interface.draws,
         target=describe_target(options.target),
         options={
             "precision": precision,

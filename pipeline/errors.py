@@ -2,6 +2,9 @@
 
 from typing import Any
 
+# A compiled model's own checks put their complaint between these, inside TVM's message.
+CHECK_START, CHECK_END = "<check>", "</check>"
+
 
 class PipelineError(Exception):
     """The base of all our errors. The message names the cause and the remedy."""

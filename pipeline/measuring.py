@@ -25,14 +25,14 @@ from pipeline.runtime.artifact import Artifact, write_artifact
 from pipeline.runtime.devices import DeviceChoice
 from pipeline.runtime.gpus import choose_gpu, query_driver
 from pipeline.runtime.host import default_threads
+from pipeline.runtime.model import check_seed
 from pipeline.verification.reference import fastest_session, stored_reference
-from pipeline.verification.sampling import check_seed, sample_inputs
+from pipeline.verification.sampling import Inputs, sample_inputs
 from pipeline.workers import Worker
 
 ROUNDS = 10
 # Time for the last engine's threads to stop spinning.
 SETTLING_SECONDS = 0.1
-Inputs = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """An ONNX graph's inputs and outputs as our own descriptions."""
 
+from dataclasses import dataclass
+
 import onnx
 
 from pipeline.errors import UnsupportedModelError
@@ -22,6 +24,15 @@ _DTYPES = {
         "uint64",
     )
 } | {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.DOUBLE: "float64"}
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a build takes and gives. If it `draws`, the random state follows the inputs."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    draws: bool
 
 
 def tensor_spec(value: onnx.ValueInfoProto) -> TensorSpec:

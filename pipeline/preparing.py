@@ -29,9 +29,10 @@ from pipeline.errors import ModelError, UsageError, VerificationError
 from pipeline.onnx_signature import tensor_spec
 from pipeline.progress import Progress
 from pipeline.runtime.verdict import Verification
-from pipeline.verification.checking import CheckOptions, Inputs, differences, load_definitions
+from pipeline.verification.checking import CheckOptions, differences, load_definitions
 from pipeline.verification.export_check import Original, check_graph
 from pipeline.verification.reference import Reference, ReferenceFailure
+from pipeline.verification.sampling import Inputs
 
 Names = str | Sequence[str] | None
 
@@ -64,8 +65,8 @@ def make_request(
         raise UsageError(
             f'input_shapes is {input_shapes!r}.\nGive a dict, such as {{"x": (1, 3, 224, 224)}}.'
         )
-    names = {"input_names": _names(input_names), "output_names": _names(output_names)}
-    return ExportRequest(folder, _shapes(input_shapes or {}), **names, **others)
+    others |= {"input_names": _names(input_names), "output_names": _names(output_names)}
+    return ExportRequest(folder, _shapes(input_shapes or {}), **others)
 
 
 def _shapes(given: Mapping[str, Any]) -> dict[str, tuple[int | str, ...]]:

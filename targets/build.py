@@ -9,13 +9,14 @@ import tvm
 from tvm import relax, tirx
 
 from targets.backend import backend_for
+from targets.barriers import insert_barriers
 from targets.emitting import emit
+from targets.graph import bindings_of, relax_functions
 from targets.legalize import legalize_operators
 from targets.lowering import Lowered, lower_to_kernels
 from targets.products import BuildOptions, Built, BuiltKernel
 from targets.provenance import (
     Origins,
-    all_bindings,
     called_function,
     merged,
     origins_after_fusion,
@@ -49,8 +50,8 @@ def build(
         kernels = _kernel_table(module, origins, lowered.flops)
         module, weights = extract_weights(module, folder / "weights.bin")
         module = backend.schedule_generic(remove_unit_reductions(module))
-    emit(options.emit, "3-lowered.relax.py", module["main"].script)
-    emit(options.emit, "4-kernels.tir.py", lambda: _kernel_text(module))
+    emit(options.emit, "3-lowered.relax.py", lambda: _text(module, relax.Function))
+    emit(options.emit, "4-kernels.tir.py", lambda: _text(module, tirx.PrimFunc))
 
     announce(f"generating code for {options.target.label}")
     with backend.tvm_target:
@@ -68,19 +69,20 @@ def build(
 def _legalized(module: tvm.IRModule, origins: Origins) -> tuple[tvm.IRModule, Origins]:
     """Turn each remaining operator into a call of a TIR function."""
     passes = [
-        relax.backend.DispatchSortScan(),
         legalize_operators(),
         relax.transform.AnnotateTIROpPattern(),
-        relax.transform.FoldConstant(),
     ]
     module = tvm.transform.Sequential(passes)(module)
-    return module, spread_origins(module["main"], origins)
+    return module, spread_origins(module, origins)
 
 
 def _fused(module: tvm.IRModule, origins: Origins) -> tuple[tvm.IRModule, Origins]:
+    module = insert_barriers(module)
     grouped = relax.transform.FuseOps()(module)
-    origins = spread_origins(grouped["main"], origins_after_fusion(module, grouped, origins))
-    return relax.transform.FuseTIR()(grouped), origins
+    origins = spread_origins(grouped, origins_after_fusion(module, grouped, origins))
+    # That step would pass a kernel's sizes a second time, which the next one rejects.
+    with tvm.transform.PassContext(disabled_pass=["RemoveUnusedParameters"]):
+        return relax.transform.FuseTIR()(grouped), origins
 
 
 def _to_virtual_machine(module: tvm.IRModule) -> tvm.IRModule:
@@ -103,9 +105,10 @@ def _kernel_table(
     module: tvm.IRModule, origins: Origins, own_flops: dict[str, int | None]
 ) -> list[BuiltKernel]:
     calls: dict[str, list[tuple[str, ...]]] = defaultdict(list)
-    for binding in all_bindings(module["main"]):
-        if name := called_function(binding.value):
-            calls[name].append(origins.get(binding.var, ()))
+    for _, function in relax_functions(module, dataflow_only=True):
+        for binding in bindings_of(function):
+            if (name := called_function(binding.value)) and isinstance(module[name], tirx.PrimFunc):
+                calls[name].append(origins.get(binding.var, ()))
     table = []
     for name, nodes in calls.items():
         flops = own_flops[name] if name in own_flops else _estimated_flops(module[name])
@@ -126,6 +129,6 @@ def _estimated_flops(function: tirx.PrimFunc) -> int | None:
         return None
 
 
-def _kernel_text(module: tvm.IRModule) -> str:
-    functions = {name: f for name, f in module.functions_items() if isinstance(f, tirx.PrimFunc)}
+def _text(module: tvm.IRModule, kind: type) -> str:
+    functions = {name: f for name, f in module.functions_items() if isinstance(f, kind)}
     return str(tvm.IRModule(functions).script())

@@ -1,6 +1,5 @@
 """Generate code for a scheduled module, and link it into one shared library."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from pipeline.errors import UnsupportedModelError
 from targets.loops import HAND_BUILT
 from targets.toolchain import run_compiler
 
@@ -45,14 +43,7 @@ def _tir_pipeline() -> tuple[Any, ...]:
 
 def generate_code(module: tvm.IRModule, target: tvm.target.Target) -> relax.VMExecutable:
     tirx.register_tir_pipeline(_PIPELINE, _tir_pipeline)
-    executable = relax.build(module, target, relax_pipeline=None, tir_pipeline=_PIPELINE)
-    # TVM hands a few operators to numpy at run time, through functions with this prefix.
-    if in_python := sorted(set(re.findall(r"relax\.run\.(\w+)", executable.stats()))):
-        raise UnsupportedModelError(
-            f"the model needs {' and '.join(in_python)}, for which there is no compiled code.\n"
-            "Make its axes and shapes constant, in the export or with --input-shapes."
-        )
-    return executable
+    return relax.build(module, target, relax_pipeline=None, tir_pipeline=_PIPELINE)
 
 
 def link_library(

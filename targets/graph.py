@@ -64,6 +64,28 @@ def extents_of(value: relax.Expr) -> Extents | None:
     return Extents(tuple(size or NOMINAL_BATCH for size in sizes), batched=None in sizes)
 
 
+def relax_functions(
+    module: tvm.IRModule, dataflow_only: bool = False
+) -> Iterator[tuple[relax.GlobalVar, relax.Function]]:
+    """Those that compute are one dataflow block. The others only branch, loop and call."""
+    for symbol, function in sorted(module.functions_items(), key=lambda item: item[0].name_hint):
+        if isinstance(function, relax.Function) and "Primitive" not in function.attrs:
+            kinds = [type(block) for block in function.body.blocks]
+            if not dataflow_only or kinds == [relax.DataflowBlock]:
+                yield symbol, function
+
+
+def with_bindings(function: relax.Function, bindings: list[relax.Binding]) -> relax.Function:
+    body = relax.SeqExpr([relax.DataflowBlock(bindings)], function.body.body)
+    body = relax.BlockBuilder().normalize(body)
+    return relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+
+
+def array_of(constant: relax.Expr) -> np.ndarray:
+    """A view, not a copy."""
+    return np.from_dlpack(constant.value)
+
+
 def bindings_of(function: relax.Function) -> Iterator[relax.Binding]:
     for block in function.body.blocks:
         yield from block.bindings
@@ -91,7 +113,7 @@ class Graph:
     def constant(self, value: relax.Expr) -> np.ndarray | None:
         """The value as an array, if it is known at compile time."""
         if isinstance(value, tvm.ir.GenericConst):
-            return np.asarray(value.value.numpy())
+            return array_of(value)
         if isinstance(value, tirx.FloatImm | tirx.IntImm):
             return np.asarray(value.value)
         return self._constants.get(value)

@@ -1,83 +1,71 @@
-"""Replacements for those of TVM's operator definitions that lose a NaN.
-
-TIR's max and min drop a NaN on one side on the CPU, and on both sides in CUDA. Spelt out as
-selections they would name each argument several times, and the simplifier would take exponential
-time over a fused chain. So they are intrinsics that become one call when code is generated.
-"""
+"""Replacements for those of TVM's operator definitions that lose a NaN or are inexact."""
 
 from collections.abc import Callable
-from functools import cache
 
 import tvm
 from tvm import relax, te, tirx, topi
 
-from targets.epilogue import Expr
+from targets.intrinsics import Expr, extreme, opaque
 
 Legalizer = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
 
-# What the intrinsics call in CUDA.
-CUDA_DEFINITIONS = """\
-template <class T> __device__ inline T nan_maximum(T a, T b) { return a < b || b != b ? b : a; }
-template <class T> __device__ inline T nan_minimum(T a, T b) { return b < a || b != b ? b : a; }
-"""
+
+def _scalar_or_tensor(value: relax.Expr) -> Expr:
+    if isinstance(value, tvm.ir.GenericConst) and value.ty.ndim == 0:
+        return opaque(tirx.const(value.value.numpy().item(), str(value.ty.dtype)))
+    return value
 
 
-@cache
-def _intrinsic(name: str) -> str:
-    def for_llvm(call: Expr) -> Expr:
-        return tirx.call_llvm_pure_intrin(str(call.ty), f"llvm.{name}", *call.args)
+def _elementwise(name: str, formula: Callable[..., Expr]) -> Legalizer:
+    def legalize(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+        operands = [_scalar_or_tensor(argument) for argument in call.args]
+        tensors = [operand for operand in operands if not tvm.ir.is_prim_expr(operand)]
 
-    def for_cuda(call: Expr) -> Expr:
-        return tirx.call_pure_extern(str(call.ty), f"nan_{name}", *call.args)
+        def compute(shape: list[Expr], *placeholders: te.Tensor) -> te.Tensor:
+            def element(*index: Expr) -> Expr:
+                loads = iter(_broadcast_load(tensor, index) for tensor in placeholders)
+                return formula(*(x if tvm.ir.is_prim_expr(x) else next(loads) for x in operands))
 
-    operator = f"tvm_pipeline.{name}"
-    tvm.ir.register_op_attr(operator, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
-    tirx.register_intrin_lowering(operator, "llvm", f=for_llvm)
-    tirx.register_intrin_lowering(operator, "cuda", f=for_cuda)
-    return operator
+            return te.compute(shape, element, name=name)
 
+        return builder.call_te(compute, call.ty.shape, *tensors, primfunc_name_hint=name)
 
-def _extreme(name: str, a: Expr, b: Expr) -> Expr:
-    if str(a.ty).startswith("float"):
-        return tirx.call_intrin(str(a.ty), _intrinsic(name), a, b)
-    return tirx.max(a, b) if name == "maximum" else tirx.min(a, b)
+    return legalize
 
 
-def _relu(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    def relu(x: te.Tensor) -> te.Tensor:
-        zero = tirx.const(0, str(x.dtype))
-        return te.compute(x.shape, lambda *i: _extreme("maximum", x(*i), zero), name="relu")
-
-    return builder.call_te(relu, call.args[0])
+def _broadcast_load(tensor: te.Tensor, index: tuple[Expr, ...]) -> Expr:
+    pairs = zip(index[len(index) - len(tensor.shape) :], tensor.shape, strict=True)
+    return tensor(*(size - 1 if topi.utils.equal_const_int(size, 1) else i for i, size in pairs))
 
 
-def _clip(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    def clip(x: te.Tensor, *bounds: Expr) -> te.Tensor:
-        low, high = (tirx.Cast(str(x.dtype), bound) for bound in bounds)
-        return te.compute(
-            x.shape,
-            lambda *i: _extreme("minimum", _extreme("maximum", x(*i), low), high),
-            name="clip",
-        )
-
-    return builder.call_te(clip, *call.args)
+def _tanh(x: Expr) -> Expr:
+    """TVM's is a quotient of exponentials, which has no correct digit near zero."""
+    return tirx.call_pure_extern(str(x.ty), "tanhf" if str(x.ty) == "float32" else "tanh", x)
 
 
-def _pairwise(name: str) -> Legalizer:
-    def compute(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-        shape = topi.maximum(a, b).shape
-        wide_a, wide_b = topi.broadcast_to(a, shape), topi.broadcast_to(b, shape)
-        return te.compute(shape, lambda *i: _extreme(name, wide_a(*i), wide_b(*i)), name=name)
+def _reshape(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """With dynamic sizes it stays a view: a fused copy would divide by them for each element."""
+    sizes = [*call.args[0].ty.shape.values, *call.ty.shape.values]
+    if all(isinstance(size, tirx.IntImm) and size.value for size in sizes):
+        return builder.call_te(topi.reshape, *call.args, primfunc_name_hint="reshape")
+    return call
 
-    return lambda builder, call: builder.call_te(compute, *call.args, primfunc_name_hint=name)
+
+_FORMULAS: dict[str, Callable[..., Expr]] = {
+    "add": lambda a, b: a + opaque(b),
+    "subtract": lambda a, b: a - opaque(b),
+    "multiply": lambda a, b: a * b,
+    "divide": lambda a, b: a / opaque(b),
+    "maximum": lambda a, b: extreme("maximum", a, b),
+    "minimum": lambda a, b: extreme("minimum", a, b),
+    "nn.relu": lambda x: extreme("maximum", x, tirx.const(0, str(x.ty))),
+    "tanh": _tanh,
+}
 
 
 def legalize_operators() -> tvm.transform.Pass:
-    return relax.transform.LegalizeOps(
-        {
-            "relax.nn.relu": _relu,
-            "relax.clip": _clip,
-            "relax.maximum": _pairwise("maximum"),
-            "relax.minimum": _pairwise("minimum"),
-        }
-    )
+    replacements = {
+        f"relax.{name}": _elementwise(name.removeprefix("nn."), formula)
+        for name, formula in _FORMULAS.items()
+    }
+    return relax.transform.LegalizeOps({**replacements, "relax.reshape": _reshape})

@@ -17,6 +17,8 @@ from targets.graph import Extents
 OPAQUE_PATTERN = 8
 # The attribute that marks a function as ours.
 HAND_BUILT = "tvm_pipeline.hand_built"
+# Marks a function of plain loops, whose parallel ones a GPU's back end must turn into launches.
+PROCEDURE = "tvm_pipeline.procedure"
 
 
 @dataclass(frozen=True)

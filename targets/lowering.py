@@ -12,7 +12,15 @@ from tvm import relax
 
 from targets.convolution import ConvKernel, ConvTask, KernelLibrary, Stored
 from targets.fusion import Fusion, Read, find_fusions
-from targets.graph import Extents, Graph, Node, extents_of, variables_in
+from targets.graph import (
+    Extents,
+    Graph,
+    Node,
+    extents_of,
+    relax_functions,
+    variables_in,
+    with_bindings,
+)
 from targets.provenance import Origins, merged, spread_origins
 from targets.views import broadcast_strides, channels_first_order, channels_last_order
 
@@ -27,46 +35,56 @@ class Lowered:
 
 
 def lower_to_kernels(module: tvm.IRModule, origins: Origins, library: KernelLibrary) -> Lowered:
-    blocks = module["main"].body.blocks
-    # A function with control flow has no dataflow block, and stays generic.
-    if len(blocks) != 1 or not isinstance(blocks[0], relax.DataflowBlock):
-        return Lowered(module, origins, {})
-    return _Lowering(module, origins, library).run()
+    kernels, origins = _Kernels(relax.BlockBuilder(module), library), dict(origins)
+    for symbol, function in relax_functions(module, dataflow_only=True):
+        kernels.builder.update_func(symbol, _Lowering(function, origins, kernels).run())
+    module = relax.transform.DeadCodeElimination()(kernels.builder.get())
+    return Lowered(module, spread_origins(module, origins), kernels.flops)
+
+
+class _Kernels:
+    """Our kernels in a module, each built once."""
+
+    def __init__(self, builder: relax.BlockBuilder, library: KernelLibrary) -> None:
+        self.builder, self.library = builder, library
+        self.flops: dict[str, int | None] = {}
+        self._built: dict[ConvTask, tuple[ConvKernel, relax.GlobalVar]] = {}
+
+    def for_task(self, task: ConvTask) -> tuple[ConvKernel, relax.GlobalVar]:
+        if task not in self._built:
+            kernel = self.library.build(task)
+            name = self.builder.add_func(kernel.function, f"{kernel.name}_{len(self._built)}")
+            self._built[task] = kernel, name
+            self.flops[name.name_hint] = task.shape.flops
+        return self._built[task]
 
 
 class _Lowering:
-    def __init__(self, module: tvm.IRModule, origins: Origins, library: KernelLibrary) -> None:
-        self._graph = Graph(module["main"])
-        self._library = library
-        self._origins = dict(origins)
-        others = {name: f for name, f in module.functions_items() if name.name_hint != "main"}
-        self._builder = relax.BlockBuilder(tvm.IRModule(others))
-        self._fusions = find_fusions(self._graph, library)
+    """Rewrites one function, and adds to `origins`."""
+
+    def __init__(self, function: relax.Function, origins: Origins, kernels: _Kernels) -> None:
+        self._graph = Graph(function)
+        self._origins, self._kernels, self._library = origins, kernels, kernels.library
+        self._fusions = find_fusions(self._graph, self._library)
         self._fused = {node for fusion in self._fusions for node in fusion.nodes}
         self._convolved = {f.source.value for f in self._fusions if f.is_convolution}
-        self._kernels: dict[ConvTask, tuple[ConvKernel, relax.GlobalVar]] = {}
-        self._flops: dict[str, int | None] = {}
+        self._bindings: list[relax.Binding] = []
         # A variable keeps its identity in the model's layout; these are its channels-last twins.
         self._twins: dict[relax.Var, relax.Var] = {}
         self._only_channels_last: set[relax.Var] = set()
         self._emitted_constants: set[relax.Var] = set()
 
-    def run(self) -> Lowered:
-        function, builder = self._graph.function, self._builder
+    def run(self) -> relax.Function:
         ending_at = {fusion.nodes[-1]: fusion for fusion in self._fusions}
-        with builder.function("main", function.params, attrs=dict(function.attrs)):
-            with builder.dataflow():
-                for node in self._graph.nodes:
-                    if node in ending_at:
-                        self._emit_kernel(ending_at[node])
-                    elif node not in self._fused:
-                        self._emit_generic(node)
-            builder.emit_func_output(function.body.body)
-        module = relax.transform.DeadCodeElimination()(builder.get())
-        return Lowered(module, spread_origins(module["main"], self._origins), self._flops)
+        for node in self._graph.nodes:
+            if node in ending_at:
+                self._emit_kernel(ending_at[node])
+            elif node not in self._fused:
+                self._emit_generic(node)
+        return with_bindings(self._graph.function, self._bindings)
 
     def _bind(self, var: relax.Var, value: relax.Expr) -> None:
-        self._builder.emit_normalized(relax.VarBinding(var, self._builder.normalize(value)))
+        self._bindings.append(relax.VarBinding(var, self._kernels.builder.normalize(value)))
 
     def _plain(self, value: relax.Expr) -> relax.Expr:
         """Make sure that `value` is defined in the model's own layout."""
@@ -76,13 +94,16 @@ class _Lowering:
             self._bind(value, relax.op.permute_dims(self._twins[value], list(order)))
         elif self._graph.is_folded(value) and value not in self._emitted_constants:
             self._emitted_constants.add(value)
-            self._bind(value, relax.const(np.array(self._graph.constant(value), order="C")))
+            self._bind(
+                value,
+                relax.const(tvm.runtime.tensor(np.array(self._graph.constant(value), order="C"))),
+            )
         return value
 
     def _emit_generic(self, node: Node) -> None:
         for var in variables_in(node.binding.value):
             self._plain(var)
-        self._builder.emit_normalized(node.binding)
+        self._bindings.append(node.binding)
         # A channels-last model transposes into each convolution. Our kernels read the original.
         rank = node.var.ty.ndim if node.op == "permute_dims" else 0
         if rank >= 3 and node.permutation == channels_first_order(rank):
@@ -123,28 +144,23 @@ class _Lowering:
             tuple(stored for _, stored in operands),
             Stored(_moved_last(extents) if channels_last else extents, placement),
         )
-        kernel, name = self._kernel_for(task)
-        arguments = [source, relax.const(kernel.pack(fusion.weights)), *(v for v, _ in operands)]
+        kernel, name = self._kernels.for_task(task)
+        arguments = [
+            source,
+            relax.const(tvm.runtime.tensor(kernel.pack(fusion.weights))),
+            *(v for v, _ in operands),
+        ]
         origins = merged(self._origins.get(node.var, ()) for node in fusion.nodes)
         self._origins[result] = origins
         if not channels_last:
             self._bind(result, relax.call_tir(name, arguments, result.ty))
             return
         shape = [result.ty.shape.values[i] for i in channels_last_order(rank)]
-        twin = self._builder.emit(
-            relax.call_tir(name, arguments, relax.TensorType(shape, "float32"))
-        )
+        twin = relax.DataflowVar("channels_last", relax.TensorType(shape, "float32"))
+        self._bind(twin, relax.call_tir(name, arguments, twin.ty))
         self._twins[result], self._origins[twin] = twin, origins
         self._origins[result] = origins[-1:]
         self._only_channels_last.add(result)
-
-    def _kernel_for(self, task: ConvTask) -> tuple[ConvKernel, relax.GlobalVar]:
-        if task not in self._kernels:
-            kernel = self._library.build(task)
-            name = self._builder.add_func(kernel.function, f"{kernel.name}_{len(self._kernels)}")
-            self._kernels[task] = kernel, name
-            self._flops[name.name_hint] = task.shape.flops
-        return self._kernels[task]
 
 
 def _moved_last(extents: Extents) -> Extents:

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator
 import tvm
 from tvm import relax
 
-from targets.graph import bindings_of
+from targets.graph import bindings_of, relax_functions
 
 Origins = dict[relax.Var, tuple[str, ...]]
 
@@ -41,25 +41,30 @@ def called_function(value: relax.Expr) -> str | None:
     return str(callee.name_hint) if isinstance(callee, relax.GlobalVar) else None
 
 
-def spread_origins(function: relax.Function, origins: Origins) -> Origins:
+def spread_origins(module: tvm.IRModule, origins: Origins) -> Origins:
     """Give each binding that a pass added the origin of the next one, for which it was added."""
     spread: Origins = {}
-    current: tuple[str, ...] = ()
-    for binding in reversed(list(all_bindings(function))):
-        # Passes merge `output = value` into one binding, which keeps the output's variable.
-        named = binding.value if isinstance(binding.value, relax.Var) else binding.var
-        spread[binding.var] = current = origins.get(named, current)
+    for _, function in relax_functions(module, dataflow_only=True):
+        current: tuple[str, ...] = ()
+        for binding in reversed(list(bindings_of(function))):
+            # Passes merge `output = value` into one binding, which keeps the output's variable.
+            named = binding.value if isinstance(binding.value, relax.Var) else binding.var
+            spread[binding.var] = current = origins.get(named, current)
     return spread
 
 
 def origins_after_fusion(before: tvm.IRModule, after: tvm.IRModule, origins: Origins) -> Origins:
     """The origins of the fused module's variables, given those of the module before fusion."""
-    numbering = _Numbering()
-    nodes: dict[int, list[str]] = defaultdict(list)
-    for var, calls in numbering.calls_of_main(before):
-        for call in calls:
-            nodes[call] += origins.get(var, ())
-    return {var: merged(nodes[c] for c in calls) for var, calls in numbering.calls_of_main(after)}
+    fused: Origins = {}
+    for symbol, function in relax_functions(before, dataflow_only=True):
+        numbering = _Numbering()
+        nodes: dict[int, list[str]] = defaultdict(list)
+        for var, calls in numbering.calls_of(before, function):
+            for call in calls:
+                nodes[call] += origins.get(var, ())
+        for var, calls in numbering.calls_of(after, after[symbol.name_hint]):
+            fused[var] = merged(nodes[call] for call in calls)
+    return fused
 
 
 class _Numbering:
@@ -68,11 +73,12 @@ class _Numbering:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
 
-    def calls_of_main(self, module: tvm.IRModule) -> Iterator[tuple[relax.Var, list[int]]]:
-        """Each variable of `main`, with the numbers of the kernel calls that its binding makes."""
-        main = module["main"]
-        scope = {param: self._number(("input", i)) for i, param in enumerate(main.params)}
-        for binding in all_bindings(main):
+    def calls_of(
+        self, module: tvm.IRModule, function: relax.Function
+    ) -> Iterator[tuple[relax.Var, list[int]]]:
+        """Each variable, with the numbers of the kernel calls that its binding makes."""
+        scope = {param: self._number(("input", i)) for i, param in enumerate(function.params)}
+        for binding in bindings_of(function):
             calls: list[int] = []
             scope[binding.var] = self._value(module, binding.value, scope, calls)
             yield binding.var, calls
@@ -99,6 +105,8 @@ class _Numbering:
         if not isinstance(group := module[name], relax.Function):
             calls.append(self._number((name, number(value.args[1]))))
             return calls[-1]
+        if "Primitive" not in group.attrs:  # A branch or a loop.
+            return self._number((name, *map(number, value.args)))
         inner = dict(zip(group.params, map(number, value.args), strict=True))
         for binding in bindings_of(group):
             inner[binding.var] = self._value(module, binding.value, inner, calls)

@@ -22,7 +22,9 @@ def shared_file(name):
 def parse_model(text, opset=18, **weights):
     """A model from ONNX text. Each keyword is a weight: an array, or a shape to fill at random."""
     domains = "".join(f', "{d}": 1' for d in set(re.findall(r"= ([a-z.]+)\.[A-Z]", text)))
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}{domains}]> {text}')
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": {opset}{domains}]> {text}'
+    )
     rng = np.random.default_rng(0)
     for name, value in weights.items():
         if isinstance(value, tuple):
@@ -55,7 +57,7 @@ def run_onnxruntime(model, inputs):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
-    options.log_severity_level = 3
+    options.log_severity_level = 4
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return dict(zip([o.name for o in model.graph.output], session.run(None, inputs), strict=True))
 

@@ -33,15 +33,20 @@ _ANNOTATIONS = {
 }
 
 
+def is_custom(node: onnx.NodeProto, opset: int) -> bool:
+    if node.domain == "com.microsoft" or key_of(node) in _IMPORTER_S_OPERATORS:
+        return False
+    return not is_standard(node, max(opset, _EXPERIMENTS_SETTLED))
+
+
 def undefined_nodes(
     model: onnx.ModelProto, definitions: Definitions
 ) -> dict[Key, list[onnx.NodeProto]]:
-    defined = {*definitions, *_IMPORTER_S_OPERATORS}
+    defined = set(definitions)
     defined.update((f.domain or PRIVATE_DOMAIN, f.name) for f in model.functions)
-    found, opset = defaultdict(list), max(standard_opset(model).version, _EXPERIMENTS_SETTLED)
+    found, opset = defaultdict(list), standard_opset(model).version
     for node in model_nodes(model):
-        is_custom = not is_standard(node, opset) and node.domain != "com.microsoft"
-        if is_custom and key_of(node) not in defined:
+        if is_custom(node, opset) and key_of(node) not in defined:
             found[key_of(node)].append(node)
     return found
 

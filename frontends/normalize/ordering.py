@@ -5,7 +5,7 @@ from collections.abc import Set
 
 import onnx
 
-from frontends.traversal import all_graphs, names_read, nested_graphs
+from frontends.traversal import names_read, nested_graphs
 from pipeline.errors import ModelError
 
 
@@ -21,7 +21,7 @@ def sort_nodes(graph: onnx.GraphProto, outer: Set[str] = frozenset()) -> None:
     for nested in (nested for node in nodes for nested in nested_graphs(node)):
         sort_nodes(nested, defined)
     needs = {
-        i: [producers[n] for n in _outer_names(node) if n in producers]
+        i: [producers[n] for n in names_read(node) if n in producers]
         for i, node in enumerate(nodes)
     }
     if all(earlier < i for i in needs for earlier in needs[i]):
@@ -33,11 +33,3 @@ def sort_nodes(graph: onnx.GraphProto, outer: Set[str] = frozenset()) -> None:
         raise ModelError(f"the graph has a cycle: {names}.\nExport it again.") from error
     del graph.node[:]
     graph.node.extend(nodes[i] for i in order)
-
-
-def _outer_names(node: onnx.NodeProto) -> list[str]:
-    """A branch may reuse a name that the enclosing graph defines only later."""
-    graphs = [inner for nested in nested_graphs(node) for inner in all_graphs(nested)]
-    own = {name for graph in graphs for inner in graph.node for name in inner.output}
-    own.update(value.name for graph in graphs for value in (*graph.input, *graph.initializer))
-    return [*node.input, *(name for name in names_read(node) if name not in own)]

@@ -80,7 +80,7 @@ def _complete_other_inputs(graph: onnx.GraphProto, named_sizes: dict[str, int | 
                 f"Give it with --input-shapes, such as {value.name}:1x3x224x224."
             )
         for axis, dimension in enumerate(value.type.tensor_type.shape.dim):
-            if dimension.dim_value > 0:
+            if dimension.HasField("dim_value") and dimension.dim_value >= 0:
                 continue
             if not _is_named(dimension):
                 dimension.dim_param = unused_name(f"input{index}_axis{axis}", taken)

@@ -25,6 +25,7 @@ def run_command(
     scale: flags.Scale = None,
     mean: flags.Mean = "0",
     std: flags.Std = "1",
+    seed: flags.Seed = 0,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     as_json: flags.Json = False,
@@ -34,7 +35,7 @@ def run_command(
     from pipeline.data.output_files import check_output_path, write_outputs
     from pipeline.data.pictures import Normalization
 
-    model = pipeline.load(artifact, device=device, threads=threads)
+    model = pipeline.load(artifact, device=device, threads=threads, seed=seed)
     files = input_files(inputs, scale, mean, std)
     if files is None and model.inputs:
         takes = ", ".join(map(str, model.inputs))

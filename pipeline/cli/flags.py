@@ -108,7 +108,7 @@ Threads = Annotated[
 ]
 Atol = Annotated[float | None, Option(help="Absolute tolerance. Default: from the output's scale.")]
 Rtol = Annotated[float | None, Option(help="Relative tolerance. Default: from the dtype.")]
-Seed = Annotated[int, Option(help="For random inputs.")]
+Seed = Annotated[int, Option(help="For random inputs and random operators.")]
 EmulationLimit = Annotated[
     float,
     Option(metavar="SECONDS", help="Skip a verification that takes longer to emulate. 0: never."),

@@ -51,7 +51,7 @@ def verification_report(verification: Verification) -> list[str]:
     )
     rows = [
         [o.name, *map(_figure, (o.max_abs_error, o.max_rel_error, o.mse)), _figure(o.cosine, ".7f"),
-         _figure(o.scale), "ok" if o.passed else "DIFFERS"]
+         _figure(o.scale), "DIFFERS" if not o.passed else "ok" if o.compared else "not compared"]
         for o in verification.outputs
     ]  # fmt: skip
     lines = [
@@ -59,7 +59,11 @@ def verification_report(verification: Verification) -> list[str]:
         f"Verification {verification.status} on {device}, against {verification.reference} "
         f"(inputs: {verification.inputs})",
         *table(["output", "max abs error", "max rel error", "MSE", "cosine", "scale", ""], rows),
-        *(f'  warning: "{o.name}": {o.note}' for o in verification.outputs if not o.conclusive),
+        *(
+            f'  {"note" if o.conclusive else "warning"}: "{o.name}": {o.note}'
+            for o in verification.outputs
+            if o.note and o.passed
+        ),
     ]
     if counts := verification.emulator_counts:
         lines.append(

@@ -7,12 +7,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import tvm_ffi
 
 from pipeline.errors import (
+    CHECK_END,
+    CHECK_START,
     DeviceError,
     DeviceMemoryError,
     EmulatorError,
@@ -106,6 +107,12 @@ class _MachineExecutor:
             yield
         except _NATIVE_ERRORS as error:
             # After a failed launch, TVM appends the module's whole source.
+            _, is_check, complaint = str(error).partition(CHECK_START)
+            if is_check:
+                raise InputError(
+                    f"the inputs do not suit {complaint.rpartition(CHECK_END)[0]}.\n"
+                    "Check their sizes and values."
+                ) from error
             raise self._explain(str(error).split("\n//")[0].strip()) from error
 
     def _new_context(self) -> _Context:
@@ -131,10 +138,8 @@ class _MachineExecutor:
         context.inputs[index] = self._copied(array, context.inputs.get(index))
         return context.inputs[index]
 
-    def _fetched(self, result: Any, array: np.ndarray | None) -> np.ndarray:
+    def _fetched(self, result: tvm_ffi.Tensor, array: np.ndarray | None) -> np.ndarray:
         """Always a copy: a result may be a view of an input, a weight or another result."""
-        if not isinstance(result, tvm_ffi.Tensor):  # A shape or a size, computed on the host.
-            return np.array(result, np.int64)
         if array is None or array.shape != tuple(result.shape):
             array = np.empty(result.shape, str(result.dtype))
         if array.size:

@@ -54,6 +54,7 @@ class Manifest:
     kernels: tuple[KernelInfo, ...]
     weights: tuple[WeightInfo, ...]
     verification: Verification
+    draws: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -69,6 +70,7 @@ class Manifest:
             kernels=_records(KernelInfo, data["kernels"]),
             weights=_records(WeightInfo, data["weights"]),
             verification=_verification(data["verification"]),
+            draws=data["draws"],
         )
 
 

@@ -1,14 +1,16 @@
 """A compiled model, as its user holds it."""
 
+import itertools
 import os
 import threading
 from collections.abc import Callable, Mapping
+from numbers import Integral
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, UsageError
 from pipeline.runtime.artifact import Artifact, write_artifact
 from pipeline.runtime.devices import DeviceChoice, Executor, native_executor
 from pipeline.runtime.manifest import KernelInfo
@@ -27,9 +29,12 @@ class Model:
         artifact: Artifact,
         choice: DeviceChoice,
         bind: Callable[[Artifact, DeviceChoice], Executor] = native_executor,
+        seed: int = 0,
     ) -> None:
         choice.check_suits(artifact.manifest.target.kind)
+        check_seed(seed)
         self._artifact, self._choice, self._bind = artifact, choice, bind
+        self._seed, self._runs = seed, itertools.count()
         self._executor: Executor | None = None
         self._binding = threading.Lock()
 
@@ -69,6 +74,8 @@ class Model:
         """
         arrays = checked_inputs(self.inputs, inputs)
         destinations = self._checked_destinations(out or {})
+        if self._artifact.manifest.draws:
+            arrays.append(random_state(self._seed, next(self._runs)))
         results = self._bound().run(arrays, destinations)
         outputs = {}
         for spec, result, given in zip(self.outputs, results, destinations, strict=True):
@@ -110,6 +117,16 @@ class Model:
                     f"Pass a writable, C-contiguous numpy array of {dtypes[name]}."
                 )
         return [out.get(spec.name) for spec in self.outputs]
+
+
+def check_seed(seed: int) -> None:
+    if not isinstance(seed, Integral) or seed < 0:
+        raise UsageError(f"{seed!r} is not a seed.\nUse a whole number, 0 or more.")
+
+
+def random_state(seed: int, run: int) -> np.ndarray:
+    """The extra input of a model with random operators."""
+    return np.array([seed % 2**63, run], np.int64)
 
 
 def artifact_of(model: Model) -> Artifact:

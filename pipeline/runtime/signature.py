@@ -90,8 +90,6 @@ def _check_shape(
             f'input "{spec.name}" has shape {format_shape(shape)}, but the model takes '
             f"{format_shape(spec.shape)}.\n{_shape_remedy(spec, shape)}"
         )
-    if shape[:1] == (0,):
-        raise InputError(f'input "{spec.name}" is empty.\nGive at least one item.')
     for axis, size in zip(spec.shape, shape, strict=True):
         if not isinstance(axis, str):
             continue

@@ -10,7 +10,7 @@ class OutputComparison:
 
     The errors are over the elements that are finite on both sides, and None where there is no such
     figure. `scale` is the reference's largest magnitude. `note` says why the output failed, or why
-    its passing proves little.
+    its passing proves little. Values that depend on random numbers are not `compared`.
     """
 
     name: str
@@ -24,6 +24,7 @@ class OutputComparison:
     rtol: float | None = None
     conclusive: bool = True
     note: str | None = None
+    compared: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """Run the model and the reference on the same inputs, and pass judgement."""
 
 import dataclasses
+import functools
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
 
@@ -22,22 +24,21 @@ from pipeline.data.input_files import Examples, resolve_examples
 from pipeline.defaults import EMULATION_LIMIT_SECONDS
 from pipeline.emulation import EmulatedExecutor
 from pipeline.errors import DeviceError, InputError, UsageError, VerificationError
-from pipeline.loading import ModelOrPath, artifact_from
+from pipeline.loading import ModelOrPath, artifact_from, executor_for
 from pipeline.progress import Progress, silent
 from pipeline.runtime.artifact import Artifact
-from pipeline.runtime.devices import DeviceChoice, native_executor
+from pipeline.runtime.devices import DeviceChoice, Executor
 from pipeline.runtime.ffi import import_ffi_without_torch
 from pipeline.runtime.gpus import choose_gpu, query_driver
 from pipeline.runtime.host import check_host
-from pipeline.runtime.verdict import EmulatorCounts, Verification
-from pipeline.verification.comparison import Tolerance, compare_output, default_fraction
+from pipeline.runtime.model import check_seed, random_state
+from pipeline.runtime.verdict import EmulatorCounts, OutputComparison, Verification
+from pipeline.verification.judging import Judge
 from pipeline.verification.reference import Reference, ReferenceFailure, stored_reference
-from pipeline.verification.sampling import check_seed, sample_inputs
+from pipeline.verification.sampling import Inputs, input_sets, is_dynamic, shapes_of
 
 # On the high side, so that only hopeless models are turned away unseen. A timer stops the others.
 EMULATED_FLOPS_PER_CORE = 2e9
-
-Inputs = dict[str, np.ndarray]
 
 
 class _Skipped(Exception):
@@ -111,28 +112,34 @@ def check_artifact(
     options: CheckOptions,
     progress: Progress,
 ) -> Verification:
+    manifest = artifact.manifest
     try:
-        choice = _device_for(artifact, options)
+        runner = _Runner(artifact, _device_for(artifact, options), options)
         progress("running onnxruntime")
-        inputs, expected = _expected_outputs(artifact, graph, definitions, examples, options.seed)
-        progress("verifying on the emulator" if choice.kind == "emulator" else "verifying")
-        device, ours, counts = _run(artifact, choice, inputs, options.emulation_limit)
-    except _Skipped as skipped:
+        judge = Judge(graph, definitions, options.atol, options.rtol, manifest.draws)
+    except (_Skipped, ReferenceFailure) as skipped:
         return Verification("skipped", reason=str(skipped))
-    tolerance = Tolerance(default_fraction(graph.model), options.atol, options.rtol)
-    outputs = tuple(
-        compare_output(spec.name, found, wanted, tolerance)
-        for spec, found, wanted in zip(artifact.manifest.outputs, ours, expected, strict=True)
+    trials: list[_Trial] = []
+    reason = ""
+    for position, candidates in enumerate(
+        input_sets(graph.model, manifest.inputs, examples, options.seed)
+    ):
+        try:
+            trials.append(_try_on(candidates, judge, runner, progress))
+        except (ReferenceFailure, InputError) as failure:
+            if examples is not None and position == 0:
+                raise InputError(f"{failure}\nCheck the inputs that you gave.") from failure
+            problem = str(failure).splitlines()[0]
+            reason = f"on random inputs, {problem} Give real ones with --inputs."
+        except _Skipped as skipped:
+            reason = str(skipped)
+            break
+    if not trials:
+        return Verification("skipped", reason=reason)
+    verification = _verdict(
+        trials, f"random, seed {options.seed}" if examples is None else "given", artifact
     )
-    verification = Verification(
-        status="passed" if all(output.passed for output in outputs) else "failed",
-        device=device,
-        reference=Reference.name,
-        inputs=f"random, seed {options.seed}" if examples is None else "given",
-        outputs=outputs,
-        emulator_counts=counts,
-    )
-    if not verification.passed:
+    if verification.status == "failed":
         raise VerificationError(_failure_message(artifact, verification, definitions), verification)
     return verification
 
@@ -164,50 +171,93 @@ def _too_large(evidence: str, limit: float) -> _Skipped:
     )
 
 
-def _expected_outputs(
-    artifact: Artifact,
-    graph: StoredModel,
-    definitions: Definitions,
-    examples: Inputs | None,
-    seed: int,
-) -> tuple[Inputs, list[np.ndarray]]:
-    try:
-        reference = Reference(graph, definitions)
-    except ReferenceFailure as failure:
-        raise _Skipped(str(failure)) from failure
-    if examples is not None:
+class _Runner:
+    """Runs the artifact, on one set of inputs after another."""
+
+    def __init__(self, artifact: Artifact, choice: DeviceChoice, options: CheckOptions) -> None:
+        self._artifact, self._choice, self._options = artifact, choice, options
+        self.stage = "verifying on the emulator" if choice.kind == "emulator" else "verifying"
+
+    @functools.cached_property
+    def _executor(self) -> Executor:
+        return executor_for(self._artifact, self._choice)
+
+    def run(self, inputs: Inputs) -> tuple[str, list[np.ndarray], EmulatorCounts | None]:
+        manifest, executor, limit = (
+            self._artifact.manifest,
+            self._executor,
+            self._options.emulation_limit,
+        )
+        arrays = [inputs[spec.name] for spec in manifest.inputs]
+        arrays += [random_state(self._options.seed, 0)] * manifest.draws
+        if not isinstance(executor, EmulatedExecutor):
+            return executor.device, executor.run(arrays, [None] * len(manifest.outputs)), None
         try:
-            return examples, reference.run(examples)
-        except ReferenceFailure as failure:
-            raise InputError(f"{failure}\nCheck the inputs that you gave.") from failure
-    attempts, problem = [], ""
-    for inputs in sample_inputs(graph.model, artifact.manifest.inputs, seed):
+            return executor.device, *executor.run_counted(arrays, timeout=limit or None)
+        except TimeoutError as error:
+            raise _too_large("it was stopped after running for", limit) from error
+
+
+@dataclass(frozen=True)
+class _Trial:
+    shapes: str
+    device: str
+    outputs: tuple[OutputComparison, ...]
+    counts: EmulatorCounts | None
+
+
+def _try_on(
+    candidates: Iterable[Inputs], judge: Judge, runner: _Runner, progress: Progress
+) -> _Trial:
+    """Of the first two candidates that the reference takes, use the more finite one."""
+    progress("running onnxruntime")
+    attempts, failures = [], []
+    for inputs in candidates:
         try:
-            outputs = reference.run(inputs)
+            expected = judge.reference.run(inputs)
         except ReferenceFailure as failure:
-            problem = str(failure)
+            failures.append(failure)
             continue
-        attempts.append((sum(np.count_nonzero(~np.isfinite(o)) for o in outputs), inputs, outputs))
-        if attempts[-1][0] == 0:
+        attempts.append(
+            (sum(np.count_nonzero(~np.isfinite(x)) for x in expected), inputs, expected)
+        )
+        if attempts[-1][0] == 0 or len(attempts) == 2:
             break
     if not attempts:
-        raise _Skipped(f"on random inputs, {problem} Give real ones with --inputs.")
-    return min(attempts, key=lambda attempt: attempt[0])[1:]
+        raise failures[0]
+    _, inputs, expected = min(attempts, key=lambda attempt: attempt[0])
+    progress(runner.stage)
+    device, ours, counts = runner.run(inputs)
+    return _Trial(shapes_of(inputs), device, judge.compare(inputs, ours, expected), counts)
 
 
-def _run(
-    artifact: Artifact, choice: DeviceChoice, inputs: Inputs, limit: float
-) -> tuple[str, list[np.ndarray], EmulatorCounts | None]:
-    arrays = [inputs[spec.name] for spec in artifact.manifest.inputs]
-    if choice.kind != "emulator":
-        executor = native_executor(artifact, choice)
-        return executor.device, executor.run(arrays, [None] * len(artifact.manifest.outputs)), None
-    try:
-        return "emulator", *EmulatedExecutor(artifact, choice).run_counted(
-            arrays, timeout=limit or None
+def _verdict(trials: list[_Trial], origin: str, artifact: Artifact) -> Verification:
+    """Each output is reported from the trial in which it did worst."""
+
+    def badness(output: OutputComparison) -> tuple[bool, bool, float]:
+        return (
+            not output.passed,
+            output.conclusive,
+            (output.max_abs_error or 0) / (output.scale or 1),
         )
-    except TimeoutError as error:
-        raise _too_large("it was stopped after running for", limit) from error
+
+    outputs = tuple(
+        max(each, key=badness) for each in zip(*(t.outputs for t in trials), strict=True)
+    )
+    if is_dynamic(artifact.manifest.inputs):
+        origin += "; " + ", and then ".join(trial.shapes for trial in trials)
+    verification = Verification(
+        status="passed" if all(output.passed for output in outputs) else "failed",
+        device=trials[0].device,
+        reference=Reference.name,
+        inputs=origin,
+        outputs=outputs,
+        emulator_counts=trials[0].counts,
+    )
+    if any(output.compared for output in outputs):
+        return verification
+    reason = "every output depends on random numbers. The model ran, and their types are right."
+    return dataclasses.replace(verification, status="skipped", reason=reason)
 
 
 def differences(verification: Verification) -> list[str]:
@@ -226,7 +276,10 @@ def differences(verification: Verification) -> list[str]:
 def _failure_message(
     artifact: Artifact, verification: Verification, definitions: Definitions
 ) -> str:
-    lines = [f"the outputs on {verification.device} differ from onnxruntime's."]
+    lines = [
+        f"the outputs on {verification.device} differ from onnxruntime's "
+        f"(inputs: {verification.inputs})."
+    ]
     lines += differences(verification)
     if twofold := [label(k) for k, d in definitions.items() if isinstance(d, TensorExpression)]:
         lines.append(f"Check that `compute` and `reference` agree for {listed(twofold)}.")

@@ -26,11 +26,15 @@ _FILL_MAGNITUDE, _FILL_GAP = 5e3, 100
 
 @dataclass(frozen=True)
 class Tolerance:
-    """`atol` and `rtol` are the user's. Those left out follow from `fraction`."""
+    """`atol` and `rtol` are the user's. Those left out follow from `fraction`.
+
+    `floor` is the least that a derived `atol` may be.
+    """
 
     fraction: float
     atol: float | None = None
     rtol: float | None = None
+    floor: float = 0.0
 
 
 def default_fraction(model: onnx.ModelProto) -> float:
@@ -55,7 +59,7 @@ def compare_output(
     is_float = expected.dtype.kind == "f"
     scale = _scale(b)
     fraction = tolerance.fraction if is_float else 0.0
-    atol = fraction * scale if tolerance.atol is None else tolerance.atol
+    atol = max(fraction * scale, tolerance.floor) if tolerance.atol is None else tolerance.atol
     rtol = fraction if tolerance.rtol is None else tolerance.rtol
 
     with np.errstate(all="ignore"):

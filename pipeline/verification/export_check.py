@@ -1,7 +1,7 @@
 """Compare ONNX with what it was made from, so that a mismatch is blamed on the right stage."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -12,16 +12,12 @@ from frontends.storage import StoredModel
 from frontends.traversal import model_nodes
 from pipeline.errors import UsageError
 from pipeline.onnx_signature import tensor_spec
-from pipeline.runtime.signature import TensorSpec, format_shape
 from pipeline.runtime.verdict import OutputComparison, Verification
-from pipeline.verification.checking import CheckOptions, Inputs
+from pipeline.verification.checking import CheckOptions
 from pipeline.verification.comparison import Tolerance, compare_output, default_fraction
 from pipeline.verification.reference import Reference, ReferenceFailure
-from pipeline.verification.sampling import sample_inputs
+from pipeline.verification.sampling import Inputs, input_sets, shapes_of
 
-# Sizes for a dynamic first axis and for the others. Of each row, the first that the original
-# takes is used. A trace can freeze the size that it saw, so the rows have none in common.
-_SIZES = (((2, 32), (2, 224), (2, 8), (1, 32), (1, 1)), ((3, 64), (3, 16), (3, 256), (3, 5)))
 _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomUniform")
 
 
@@ -50,8 +46,8 @@ def check_graph(
         return Verification("skipped", reason=str(failure))
     tolerance = Tolerance(default_fraction(graph.model), options.atol, options.rtol)
     names = [value.name for value in graph.model.graph.output]
-    results, problem = [], ""
-    for candidates in _input_sets(graph, examples, options.seed):
+    specs, results, problem = [*map(tensor_spec, graph.model.graph.input)], [], ""
+    for candidates in input_sets(graph.model, specs, examples, options.seed):
         for inputs in candidates:
             try:
                 expected = _run(original, inputs)
@@ -62,11 +58,12 @@ def check_graph(
                 continue
             outputs = _compare(reference, inputs, names, expected, tolerance)
             passed = all(output.passed for output in outputs)
-            shapes = ", ".join(f'"{n}" {format_shape(array.shape)}' for n, array in inputs.items())
             origin = f"random, seed {options.seed}" if examples is None else "given"
             status: Literal["passed", "failed"] = "passed" if passed else "failed"
             results.append(
-                Verification(status, "onnxruntime", original.name, f"{origin}; {shapes}", outputs)
+                Verification(
+                    status, "onnxruntime", original.name, f"{origin}; {shapes_of(inputs)}", outputs
+                )
             )
             break
     if not results:
@@ -95,42 +92,3 @@ def _compare(
         note = f"the graph has {len(found)} outputs, and should have {len(expected)}"
         return tuple(OutputComparison(name, False, note=note) for name in names)
     return tuple(map(compare_output, names, found, expected, [tolerance] * len(names)))
-
-
-def _input_sets(
-    graph: StoredModel, examples: Inputs | None, seed: int
-) -> Iterator[Iterator[Inputs]]:
-    """One set of candidates for each comparison: two if any axis is dynamic."""
-    specs = [*map(tensor_spec, graph.model.graph.input)]
-    is_dynamic = any(isinstance(size, str) for spec in specs for size in spec.shape)
-    if examples is not None:
-        yield iter([examples])
-        if is_dynamic:
-            yield (_resized(specs, examples, factor) for factor in (2, 0.5, 1))
-        return
-    for row in _SIZES if is_dynamic else [[(1, 1)]]:
-        yield (next(sample_inputs(graph.model, _pinned(specs, *sizes), seed)) for sizes in row)
-
-
-def _first_axes(specs: Sequence[TensorSpec]) -> set[int | str]:
-    return {spec.shape[0] for spec in specs if spec.shape}
-
-
-def _pinned(specs: Sequence[TensorSpec], batch: int, other: int) -> list[TensorSpec]:
-    first = _first_axes(specs)
-
-    def pinned(size: int | str) -> int:
-        return size if isinstance(size, int) else batch if size in first else other
-
-    return [dataclasses.replace(spec, shape=tuple(map(pinned, spec.shape))) for spec in specs]
-
-
-def _resized(specs: Sequence[TensorSpec], examples: Inputs, factor: float) -> Inputs:
-    """The examples' own values, repeated or cut: random ones might not suit the model."""
-    resized, first = dict(examples), _first_axes(specs)
-    for spec in specs:
-        for axis, name in enumerate(spec.shape):
-            if isinstance(name, str) and (size := examples[spec.name].shape[axis]):
-                wanted = size + 1 if name in first else max(1, int(size * factor))
-                resized[spec.name] = resized[spec.name].take(range(wanted), axis, mode="wrap")
-    return resized

@@ -1,19 +1,24 @@
 """Seeded inputs that are valid for a model: indices within their tables, and no zero divisors."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from numbers import Integral
 
 import numpy as np
 import onnx
 
 from frontends.traversal import all_nodes
-from pipeline.errors import UsageError
-from pipeline.runtime.signature import TensorSpec
+from pipeline.runtime.signature import TensorSpec, format_shape
 
-# Sizes for dynamic axes. A batch above 1 shows mix-ups between items; 32 survives most poolings.
-BATCH_SIZE = 2
-AXIS_SIZE = 32
+Inputs = dict[str, np.ndarray]
+
+# Sizes for a dynamic first axis and for the others. Of each row, the first that the model takes is
+# used. A batch above 1 shows mix-ups between items, and unequal sizes those between axes. A trace
+# can freeze the size that it saw, so the rows have none in common.
+_SIZES = (
+    ((2, 32), (2, 224), (2, 8), (1, 32), (1, 1)),
+    ((3, 64, 96), (3, 64), (3, 16), (3, 256), (3, 5), (1, 64), (1, 5)),
+)
 
 _KEEPS_VALUES = frozenset(
     {
@@ -31,20 +36,57 @@ _KEEPS_VALUES = frozenset(
 )
 
 
-def check_seed(seed: int) -> None:
-    if not isinstance(seed, Integral) or seed < 0:
-        raise UsageError(f"{seed!r} is not a seed.\nUse a whole number, 0 or more.")
+def is_dynamic(specs: Sequence[TensorSpec]) -> bool:
+    return any(isinstance(size, str) for spec in specs for size in spec.shape)
+
+
+def shapes_of(inputs: Inputs) -> str:
+    return ", ".join(f'"{name}" {format_shape(array.shape)}' for name, array in inputs.items())
+
+
+def input_sets(
+    model: onnx.ModelProto, specs: Sequence[TensorSpec], examples: Inputs | None, seed: int
+) -> Iterator[Iterator[Inputs]]:
+    """One set of candidates for each comparison: two if any axis is dynamic."""
+    if examples is not None:
+        yield iter([examples])
+        if is_dynamic(specs):
+            yield (_resized(specs, examples, factor) for factor in (2, 0.5, 1))
+        return
+    for row in _SIZES if is_dynamic(specs) else [_SIZES[0][:1]]:
+        yield (inputs for sizes in row for inputs in sample_inputs(model, specs, seed, *sizes))
+
+
+def _first_axes(specs: Sequence[TensorSpec]) -> set[int | str]:
+    return {spec.shape[0] for spec in specs if spec.shape}
+
+
+def _resized(specs: Sequence[TensorSpec], examples: Inputs, factor: float) -> Inputs:
+    """The examples' own values, repeated or cut: random ones might not suit the model."""
+    resized, first = dict(examples), _first_axes(specs)
+    for spec in specs:
+        for axis, name in enumerate(spec.shape):
+            if isinstance(name, str) and (size := examples[spec.name].shape[axis]):
+                wanted = size + 1 if name in first and factor != 0.5 else size
+                wanted = wanted if name in first else max(1, int(size * factor))
+                resized[spec.name] = resized[spec.name].take(range(wanted), axis, mode="wrap")
+    return resized
 
 
 def sample_inputs(
-    model: onnx.ModelProto, specs: Sequence[TensorSpec], seed: int
-) -> Iterator[dict[str, np.ndarray]]:
-    """First floats of both signs; then positive ones, for a model that takes a log or a root."""
-    sizes: dict[str, int] = {}
-    for spec in specs:
-        for axis, size in enumerate(spec.shape):
-            if isinstance(size, str):
-                sizes.setdefault(size, AXIS_SIZE if axis else BATCH_SIZE)
+    model: onnx.ModelProto,
+    specs: Sequence[TensorSpec],
+    seed: int,
+    batch: int = 2,
+    *others: int,
+) -> Iterator[Inputs]:
+    """First floats of both signs; then positive ones, for a model that takes a log or a root.
+
+    Dynamic first axes get the size `batch`, and the rest get `others` in turn.
+    """
+    names = dict.fromkeys(size for spec in specs for size in spec.shape if isinstance(size, str))
+    first, supply = _first_axes(specs), itertools.cycle(others or _SIZES[0][0][1:])
+    sizes = {name: batch if name in first else next(supply) for name in names}
     uses = _Uses(model)
     for lowest in (-1.0, 0.05):
         rng = np.random.default_rng(seed)

@@ -37,12 +37,10 @@ class CpuBackend:
         return direct_kernel(task, self._cpu)
 
     def schedule_generic(self, module: tvm.IRModule) -> tvm.IRModule:
-        if not self._options.fuses:
-            return module
         module = module.clone()
         for name, function in module.functions_items():
             if isinstance(function, tirx.PrimFunc) and "tirx.is_scheduled" not in function.attrs:
-                module[name] = schedule_generic(function, self._cpu)
+                module[name] = schedule_generic(function, self._options.fuses)
         return module
 
     def write_library(self, module: tvm.IRModule, path: Path) -> None:

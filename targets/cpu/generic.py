@@ -3,10 +3,8 @@
 import math
 
 from tvm import s_tir, tirx
-from tvm.s_tir.dlight.analysis import normalize_prim_func
-from tvm.s_tir.dlight.base import try_inline_contiguous_spatial
 
-from targets.cpu.spec import CpuSpec
+from targets.blocks import Nest, extent_of, inline_formulas, nests_of, new_schedule
 
 # Below this many iterations, waking another thread costs more than it saves.
 MIN_PARALLEL_WORK = 1 << 14
@@ -14,28 +12,34 @@ MIN_PARALLEL_WORK = 1 << 14
 ASSUMED_EXTENT = 64
 
 
-def schedule_generic(function: tirx.PrimFunc, cpu: CpuSpec) -> tirx.PrimFunc:
-    schedule = s_tir.Schedule(function)
-    try:
-        blocks = try_inline_contiguous_spatial(schedule, normalize_prim_func(schedule))
-        for block in blocks or ():
-            _schedule_block(schedule, block.block_rv, block.dom_kind(), cpu)
-    except s_tir.ScheduleError:
-        # Loops with dependences between their iterations are right as they stand.
-        return function
+def schedule_generic(function: tirx.PrimFunc, optimizes: bool) -> tirx.PrimFunc:
+    schedule = new_schedule(function)
+    if optimizes:
+        inline_formulas(schedule)
+    for nest in nests_of(schedule):
+        _schedule_nest(schedule, nest, optimizes)
     return schedule.mod["main"]
 
 
-def _schedule_block(schedule: s_tir.Schedule, block: object, kinds: str, cpu: CpuSpec) -> None:
-    loops = schedule.get_loops(block)
-    if "O" in kinds or "S" not in kinds or len(loops) != len(kinds):
-        return
-    extents = [schedule.get(loop).extent for loop in loops]
-    sizes = [int(e) if isinstance(e, tirx.IntImm) else ASSUMED_EXTENT for e in extents]
-    spatial = [loop for loop, kind in zip(loops, kinds, strict=True) if kind == "S"]
-    reduced = [loop for loop, kind in zip(loops, kinds, strict=True) if kind == "R"]
-    schedule.reorder(*spatial, *reduced)
+def _schedule_nest(schedule: s_tir.Schedule, nest: Nest, optimizes: bool) -> None:
+    spatial, reduced, block = nest.spatial, nest.reduced, schedule.get(nest.block)
+    work = math.prod(extent_of(schedule, loop) or ASSUMED_EXTENT for loop in (*spatial, *reduced))
     # LLVM vectorises an innermost loop of its own accord, given that the tensors do not alias.
-    outer = spatial[:-1] if len(spatial) > 1 and not reduced else spatial
-    if math.prod(sizes) >= MIN_PARALLEL_WORK:
+    keeps_inner = len(spatial) > 1 and (not reduced or _runs_along_memory(block))
+    outer, inner = (spatial[:-1], spatial[-1:]) if keeps_inner and optimizes else (spatial, [])
+    if inner:
+        schedule.reorder(*reduced, *inner)
+    if optimizes and outer and work >= MIN_PARALLEL_WORK:
         schedule.parallel(schedule.fuse(*outer))
+    # Otherwise a sum of no terms, at a dynamic size of 0, would never be started.
+    if reduced and block.init is not None:
+        schedule.decompose_reduction(nest.block, reduced[0])
+
+
+def _runs_along_memory(block: s_tir.SBlock) -> bool:
+    """Whether the reduction's last spatial axis is the innermost of a tensor that it reads."""
+    last = [axis.var for axis in block.iter_vars if axis.iter_type == tirx.IterVar.DataPar][-1]
+    innermost = (read.region[-1].min for read in block.reads if read.region)
+    return any(
+        last.same_as(var) for index in innermost for var in tirx.analysis.undefined_vars(index)
+    )

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import tvm
 from tvm import tirx
-from tvm.s_tir import dlight
 
 from pipeline.errors import InternalError
 from targets.codegen import generate_code, link_library
 from targets.convolution import ConvKernel, ConvTask, KernelLibrary
 from targets.cuda.driverless import enable_cuda_builds
+from targets.cuda.generic import schedule_generic
 from targets.cuda.nvrtc import KernelResources, compile_fatbin, nvrtc_version
 from targets.cuda.spec import CudaSpec
 from targets.cuda.tiled_conv import tiled_conv_kernel
 from targets.cuda.tiling import choose_tiling
 from targets.emitting import emit
-from targets.legalize import CUDA_DEFINITIONS
+from targets.intrinsics import CUDA_DEFINITIONS
 from targets.products import BuildOptions, BuiltKernel
 
 
@@ -50,11 +50,8 @@ class CudaBackend:
         module = module.clone()
         for name, function in module.functions_items():
             if isinstance(function, tirx.PrimFunc):
-                # TVM's tensor-core schedule accumulates in fp16, which loses long sums.
-                module[name] = function.with_attr("dlight.do_not_tensorize", True)
-        gpu = dlight.gpu
-        rules = gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()
-        return dlight.ApplyDefaultSchedule(*rules)(module)
+                module[name] = schedule_generic(function, self.tvm_target)
+        return module
 
     def write_library(self, module: tvm.IRModule, path: Path) -> None:
         enable_cuda_builds()

@@ -190,3 +190,11 @@ def test_large_tensors_of_every_kind_leave_the_graph(tmp_path):
     y = pipeline.load(tmp_path / "m.tvmp").run({"x": values})["y"]
     np.testing.assert_allclose(y, (values + raw) * values - values, atol=1e-6)
     assert pipeline.verify(tmp_path / "m.tvmp").passed
+
+
+def test_a_tensor_may_say_outright_that_its_data_is_inside(tmp_path):
+    model = parse_model("g (float[600] x) => (float[600] y) { y = Add(x, w) }", w=np.ones(600, "f"))
+    model.graph.initializer[0].data_location = onnx.TensorProto.DEFAULT
+    onnx.save(model, tmp_path / "модель 1.ONNX")
+    compiled = pipeline.compile(tmp_path / "модель 1.ONNX", target="cpu")
+    assert compiled.run({"x": np.ones(1200)[::2]})["y"].tolist() == [2] * 600

@@ -7,6 +7,7 @@ import pytest
 import pipeline
 from pipeline.loading import artifact_from
 from pipeline.runtime.artifact import write_artifact
+from pipeline.runtime.executors import CpuExecutor
 from pipeline.verification import checking
 from tests.models import parse_model, small_upscaler
 
@@ -81,3 +82,34 @@ def test_an_emulation_that_overruns_is_stopped(cuda_artifact):
     )
     assert "stopped after running" in verification.reason
     assert pipeline.verify(cuda_artifact, device="emulator").passed
+
+
+def test_dynamic_axes_are_tried_at_two_sizes_and_a_fault_at_the_second_is_caught(monkeypatch):
+    model = pipeline.compile(parse_model("g (float[n,h,w] x) => (y) { y = Neg(x) }"), target="cpu")
+    assert model.verification.inputs.endswith('"x" [2, 32, 32], and then "x" [3, 64, 96]')
+    run = CpuExecutor.run
+
+    def wrong_for_three(self, inputs, out):
+        return [y * (1 + (len(y) == 3)) for y in run(self, inputs, out)]
+
+    monkeypatch.setattr(CpuExecutor, "run", wrong_for_three)
+    with pytest.raises(pipeline.VerificationError):
+        pipeline.verify(model)
+
+
+def test_a_value_on_a_step_may_round_either_way_but_no_further(monkeypatch):
+    model = parse_model("""g (float[4] x) => (y) <float s = {0.5}>
+        { q = QuantizeLinear(x, s)  y = DequantizeLinear(q, s) }""")
+    compiled, run = pipeline.compile(model, target="cpu"), CpuExecutor.run
+
+    def verdict(x, error):
+        monkeypatch.setattr(
+            CpuExecutor, "run", lambda *a: [run(*a)[0] + np.float32([error, 0, 0, 0])]
+        )
+        try:
+            return pipeline.verify(compiled, inputs={"x": [x, 2, 3, 4]}).outputs[0].note
+        except pipeline.VerificationError:
+            return "failed"
+
+    assert "quantized" in verdict(1.25, 0.5)
+    assert verdict(1.25, 2) == verdict(1.1, 0.5) == "failed"

@@ -107,7 +107,14 @@ def test_every_level_s_tiles_are_right(monkeypatch, level):
 )
 def test_each_level_uses_its_own_vector_registers(tmp_path, level, widest):
     graph = pipeline.export(small_upscaler()).SerializeToString()
-    arguments = graph, tmp_path, pack_expressions({}), BuildOptions(CPU_LEVELS[level]), tmp_path
+    arguments = (
+        graph,
+        tmp_path,
+        pack_expressions({}),
+        None,
+        BuildOptions(CPU_LEVELS[level]),
+        tmp_path,
+    )
     with borrowed_worker("pipeline.build_job") as worker:
         built, _ = worker.call("building", "pipeline.build_job:import_and_build", *arguments)
     code = subprocess.run(["objdump", "-d", built.library], capture_output=True, text=True).stdout

@@ -1,0 +1,55 @@
+"""The converters, by domain and operator. `pipeline.importer.node` says how one is written.
+
+A standard operator that is not here is compiled from the body that ONNX defines for it, if any.
+"""
+
+from pipeline.importer.node import Converter
+from pipeline.importer.operators import (
+    activations,
+    arithmetic,
+    control_flow,
+    convolution,
+    detection,
+    indexing,
+    linear_algebra,
+    normalization,
+    pooling,
+    quantization,
+    random_numbers,
+    recurrent,
+    reducing,
+    resizing,
+    sampling,
+    scattering,
+    selection,
+    sequences,
+    shapes,
+    signals,
+    slicing,
+    stock,
+)
+from pipeline.importer.operators.microsoft import attention, fused, quantized
+
+# The converters follow ONNX up to here. A later version of an operator may mean something else.
+NEWEST_OPSET = 29
+
+_STANDARD = (
+    activations, arithmetic, control_flow, convolution, detection, indexing, linear_algebra,
+    normalization, pooling, quantization, random_numbers, recurrent, reducing, resizing, sampling,
+    scattering, selection, sequences, shapes, signals, slicing, stock,
+)  # fmt: skip
+OPERATORS: dict[tuple[str, str], Converter] = {
+    (domain, name): convert
+    for domain, families in (("", _STANDARD), ("com.microsoft", (attention, fused, quantized)))
+    for family in families
+    for name, convert in family.OPERATORS.items()
+}
+
+# These compute on constants themselves. For the others, onnxruntime does at compile time.
+FOLDING = frozenset(
+    {
+        *arithmetic.OPERATORS, *sequences.OPERATORS, *shapes.OPERATORS, *slicing.OPERATORS,
+        "DequantizeLinear", "Gather", "ReduceProd",
+    }
+)  # fmt: skip
+RANDOM = frozenset(random_numbers.OPERATORS)

@@ -1,0 +1,380 @@
+"""The operators that onnxruntime's quantizers write."""
+
+import dataclasses
+from typing import Any, Literal
+
+import numpy as np
+
+from pipeline.importer.node import Converter, Node, in_float32
+from pipeline.importer.operators import quantization
+from pipeline.importer.operators.activations import leaky_relu, over_rows
+from pipeline.importer.operators.linear_algebra import times
+from pipeline.importer.operators.microsoft.attention import attend_projected
+from pipeline.importer.operators.microsoft.fused import embed_layer_normalization
+from pipeline.importer.operators.pooling import average_pool, global_average_pool
+from pipeline.importer.operators.quantization import (
+    centered,
+    dynamic_quantize,
+    matmul_integer,
+    rounded,
+)
+from pipeline.importer.operators.recurrent import Direction, lstm
+from pipeline.importer.operators.windows import AutoPad, Ints
+from pipeline.importer.tensors.elementwise import apply, cast, where
+from pipeline.importer.tensors.failures import Unsupported
+from pipeline.importer.tensors.layout import (
+    checked_reshape,
+    concat,
+    flatten,
+    move_axis,
+    narrow,
+    reshape,
+    transpose,
+    unsqueeze,
+)
+from pipeline.importer.tensors.reductions import matmul, softmax
+from pipeline.importer.tensors.tensor import Tensor
+
+Zero = Tensor | None
+
+
+def _real(x: Tensor, scale: Tensor, zero: Zero) -> Tensor:
+    return centered(x, zero and reshape(zero, ()), "float32") * checked_reshape(scale, ())
+
+
+def _quantized(x: Tensor, scale: Tensor, zero: Zero, like: Tensor) -> Tensor:
+    return rounded(x / checked_reshape(scale, ()), zero and checked_reshape(zero, ()), like.dtype)
+
+
+def _binary(name: str) -> Converter:
+    def convert(
+        node: Node,
+        a: Tensor,
+        a_scale: Tensor,
+        a_zero: Zero,
+        b: Tensor,
+        b_scale: Tensor,
+        b_zero: Zero,
+        scale: Tensor,
+        zero: Zero = None,
+    ) -> Tensor:
+        return _quantized(
+            apply(name, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero)), scale, zero, a
+        )
+
+    return convert
+
+
+def _sigmoid(
+    node: Node, x: Tensor, x_scale: Tensor, x_zero: Zero, scale: Tensor, zero: Zero = None
+) -> Tensor:
+    return _quantized(apply("sigmoid", _real(x, x_scale, x_zero)), scale, zero, x)
+
+
+def _leaky_relu(
+    node: Node,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Zero,
+    scale: Tensor,
+    zero: Zero = None,
+    *,
+    alpha: float = 0.01,
+) -> Tensor:
+    return _quantized(leaky_relu(node, _real(x, x_scale, x_zero), alpha=alpha), scale, zero, x)
+
+
+def _softmax(
+    node: Node,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Zero,
+    scale: Tensor,
+    zero: Zero,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Tensor:
+    shares = over_rows(softmax)(
+        dataclasses.replace(node, opset=opset), _real(x, x_scale, x_zero), axis=axis
+    )
+    return _quantized(shares, scale, zero, x)
+
+
+def _where(
+    node: Node,
+    condition: Tensor,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Zero,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Zero,
+    scale: Tensor,
+    zero: Zero,
+) -> Tensor:
+    return _quantized(
+        where(condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero)), scale, zero, a
+    )
+
+
+def _concat(node: Node, scale: Tensor, zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
+    node.builder.require(
+        len(triples) > 0 and len(triples) % 3 == 0, "each part needs a scale and a zero point"
+    )
+    parts = [_real(*triples[i : i + 3]) for i in range(0, len(triples), 3)]
+    return _quantized(concat(parts, axis), scale, zero, zero)
+
+
+def _pooled(
+    pool: Converter, node: Node, x: Tensor, channels_last: int, **attributes: Any
+) -> Tensor:
+    if not channels_last:
+        return pool(node, x, **attributes)
+    return move_axis(pool(node, move_axis(x, -1, 1), **attributes), 1, -1)
+
+
+def _global_average_pool(
+    node: Node,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Zero,
+    scale: Tensor,
+    zero: Zero,
+    *,
+    channels_last: int = 0,
+) -> Tensor:
+    return _quantized(
+        _pooled(global_average_pool, node, _real(x, x_scale, x_zero), channels_last), scale, zero, x
+    )
+
+
+def _average_pool(
+    node: Node,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Zero,
+    scale: Tensor,
+    zero: Zero = None,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    pooled = _pooled(
+        average_pool, node, _real(x, x_scale, x_zero), channels_last, kernel_shape=kernel_shape,
+        auto_pad=auto_pad, ceil_mode=ceil_mode, count_include_pad=count_include_pad,
+        pads=pads, strides=strides,
+    )  # fmt: skip
+    return _quantized(pooled, scale, zero, x)
+
+
+def _gemm(
+    node: Node,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Zero,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Zero,
+    c: Tensor | None = None,
+    scale: Tensor | None = None,
+    zero: Zero = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    a, b = (transpose(x, (1, 0)) if flip else x for x, flip in ((a, transA), (b, transB)))
+    sums, factor = matmul_integer(node, a, b, a_zero, b_zero), times(a_scale, alpha) * b_scale
+    real = cast(sums + c if c else sums, "float32")
+    return rounded(real * (factor / scale), zero, (zero or a).dtype) if scale else real * factor
+
+
+def _matmul_to_float(
+    node: Node,
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Zero = None,
+    b_zero: Zero = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    result = cast(matmul_integer(node, a, b, a_zero, b_zero), "float32") * (a_scale * b_scale)
+    return result + bias if bias else result
+
+
+def _dynamic_matmul(
+    node: Node,
+    a: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Zero = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    steps, a_scale, a_zero = dynamic_quantize(node, a)
+    return _matmul_to_float(node, steps, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+def _attention(
+    node: Node,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    mask: Tensor | None = None,
+    x_zero: Zero = None,
+    weight_zero: Zero = None,
+    past: Tensor | None = None,
+    *,
+    num_heads: int,
+    do_rotary: Literal[0] = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: Literal[0] = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[Tensor, Tensor | None]:
+    projected = _matmul_to_float(node, x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    return attend_projected(
+        projected, mask, past, None, (), num_heads, scale, mask_filter_value, unidirectional
+    )
+
+
+def _embed_layer_normalization(
+    node: Node, tokens: Tensor, segments: Tensor | None, *others: Any, epsilon: float = 1e-12
+) -> tuple[Tensor, ...]:
+    """Three tables, the gain and the shift; the mask; then five scales and five zero points."""
+    node.builder.require(len(others) == 16, "it lacks some of its inputs")
+    parts = zip(others[:5], others[6:11], others[11:], strict=True)
+    token_table, position_table, segment_table, gain, shift = (
+        x and _real(x, s, z) for x, s, z in parts
+    )
+    return embed_layer_normalization(
+        node,
+        tokens,
+        segments,
+        token_table,
+        position_table,
+        segment_table,
+        gain,
+        shift,
+        others[5],
+        epsilon=epsilon,
+    )[:2]
+
+
+def _dynamic_lstm(
+    node: Node,
+    x: Tensor,
+    weights: Tensor,
+    recurrence: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    initial_h: Tensor | None,
+    initial_c: Tensor | None,
+    peepholes: Tensor | None,
+    weight_scale: Tensor,
+    weight_zero: Tensor,
+    recurrence_scale: Tensor,
+    recurrence_zero: Tensor,
+    *,
+    activation_alpha: tuple[float, ...] = (),
+    activation_beta: tuple[float, ...] = (),
+    activations: tuple[str, ...] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+) -> tuple[Tensor, ...]:
+    """Only the weights are quantized. onnxruntime also rounds the states, which is less exact."""
+
+    def real(steps: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        scale, zero = (unsqueeze(flatten(p, 1), 1) for p in (scale, zero))
+        return transpose(centered(steps, zero, "float32") * scale, (0, 2, 1))
+
+    return lstm(
+        node, x, real(weights, weight_scale, weight_zero),
+        real(recurrence, recurrence_scale, recurrence_zero),
+        bias, lengths, initial_h, initial_c, peepholes, activation_alpha=activation_alpha,
+        activation_beta=activation_beta, activations=activations, clip=clip, direction=direction,
+        hidden_size=hidden_size, input_forget=input_forget,
+    )  # fmt: skip
+
+
+def _unpacked(rows: Tensor, bits: int) -> Tensor:
+    """The fields of each row's bytes, lowest first."""
+    builder, shifts = rows.builder, np.arange(0, 8, bits, dtype=np.uint8)
+    if rows.constant is not None:  # However large it grows, since only constants get our kernels.
+        return flatten(builder.known(rows.constant[..., None] >> shifts & np.uint8(2**bits - 1)), 1)
+    return flatten(
+        cast(unsqueeze(rows, 2), "int32") / builder.known(2 ** shifts.astype(np.int32)) % 2**bits, 1
+    )
+
+
+def _matmul_few_bits(
+    node: Node,
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zeros: Zero = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: Literal[2, 4, 8] = 4,
+    weight_prepacked: Literal[0] = 0,
+) -> Tensor:
+    """`accuracy_level` allows less precision for `a`, and does not require it."""
+    if groups:
+        raise Unsupported(
+            "its input g_idx is not supported", "Quantize the model without reordering."
+        )
+    blocks = -(-K // block_size)
+    steps = checked_reshape(
+        _unpacked(checked_reshape(b, (N, blocks * block_size * bits // 8)), bits),
+        (N, blocks, block_size),
+    )
+    if zeros is None:
+        zeros = node.builder.known(2 ** (bits - 1), "float32")
+    else:
+        if zeros.dtype == "uint8":
+            zeros = narrow(
+                _unpacked(checked_reshape(zeros, (N, -(-blocks * bits // 8))), bits), 1, 0, blocks
+            )
+        zeros = checked_reshape(zeros, (N, blocks, 1))
+    weights = flatten(
+        centered(steps, zeros, "float32") * checked_reshape(scales, (N, blocks, 1)), 1
+    )
+    result = matmul(a, transpose(narrow(weights, 1, 0, K), (1, 0)))
+    return result + bias if bias else result
+
+
+OPERATORS: dict[str, Converter] = {
+    "DequantizeLinear": quantization.dequantize,
+    "DynamicQuantizeLSTM": _dynamic_lstm,
+    "DynamicQuantizeMatMul": _dynamic_matmul,
+    "MatMulIntegerToFloat": in_float32(_matmul_to_float),
+    "MatMulNBits": in_float32(_matmul_few_bits),
+    "QAttention": in_float32(_attention),
+    "QEmbedLayerNormalization": _embed_layer_normalization,
+    "QGemm": _gemm,
+    "QLinearAdd": _binary("add"),
+    "QLinearAveragePool": _average_pool,
+    "QLinearConcat": _concat,
+    "QLinearGlobalAveragePool": _global_average_pool,
+    "QLinearLeakyRelu": _leaky_relu,
+    "QLinearMul": _binary("multiply"),
+    "QLinearSigmoid": _sigmoid,
+    "QLinearSoftmax": _softmax,
+    "QLinearWhere": _where,
+    "QuantizeLinear": quantization.quantize,
+}

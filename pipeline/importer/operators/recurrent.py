@@ -1,0 +1,295 @@
+"""RNN, GRU and LSTM. The inputs' products are taken for all steps at once; one kernel then loops.
+
+In the loop, each (batch item, hidden unit) is one thread's work, and each step one parallel pass.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from tvm import tirx
+
+from pipeline.importer.node import Converter, Node, all_in_float32
+from pipeline.importer.operators.indexing import checked_lengths
+from pipeline.importer.tensors.failures import Unsupported
+from pipeline.importer.tensors.layout import chunks, full, pick, stack, transpose, with_shape
+from pipeline.importer.tensors.procedures import Array, Code, procedure
+from pipeline.importer.tensors.reductions import matmul
+from pipeline.importer.tensors.scalars import (
+    Scalar,
+    as_expression,
+    c_math,
+    dtype_of,
+    select,
+)
+from pipeline.importer.tensors.tensor import Tensor
+from targets.intrinsics import extreme
+
+Direction = Literal["forward", "reverse", "bidirectional"]
+Activation = Callable[[Scalar], Scalar]
+
+
+def _bounded(x: Scalar, low: float, high: float) -> Scalar:
+    above = extreme("maximum", x, as_expression(low, dtype_of(x)))
+    return extreme("minimum", above, as_expression(high, dtype_of(x)))
+
+
+# Each with the defaults of the parameters that it takes: alpha, then beta.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Scalar], tuple[float, ...]]] = {
+    "relu": (lambda x: _bounded(x, 0, math.inf), ()),
+    "tanh": (lambda x: c_math("tanh", x), ()),
+    "sigmoid": (tirx.sigmoid, ()),
+    "affine": (lambda x, a, b: x * a + b, (1.0, 0.0)),
+    "leakyrelu": (lambda x, a: select(x < 0, x * a, x), (0.01,)),
+    "thresholdedrelu": (lambda x, a: select(x > a, x, 0), (1.0,)),
+    "scaledtanh": (lambda x, a, b: c_math("tanh", x * b) * a, (1.0, 1.0)),
+    "hardsigmoid": (lambda x, a, b: _bounded(x * a + b, 0, 1), (0.2, 0.5)),
+    "elu": (lambda x, a: select(x < 0, c_math("expm1", x) * a, x), (1.0,)),
+    "softsign": (lambda x: x / (1 + tirx.abs(x)), ()),
+    "softplus": (lambda x: _bounded(x, 0, math.inf) + c_math("log1p", tirx.exp(-tirx.abs(x))), ()),
+}
+
+
+def _activations(
+    names: tuple[str, ...], alphas: tuple[float, ...], betas: tuple[float, ...]
+) -> Iterator[Activation]:
+    """Those that take parameters use up the lists in turn."""
+    supplies = iter(alphas), iter(betas)
+    for name in names:
+        if name.lower() not in _ACTIVATIONS:
+            raise Unsupported(
+                f'its activation "{name}" is unknown', "Use one that ONNX lists for it."
+            )
+        function, defaults = _ACTIVATIONS[name.lower()]
+        parameters = [
+            next(supply, default) for supply, default in zip(supplies, defaults, strict=False)
+        ]
+        yield functools.partial(lambda f, p, x: f(x, *p), function, parameters)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """One direction. `inputs` is [step, batch, gate * hidden], with its bias."""
+
+    inputs: Tensor
+    weights: Tensor
+    bias: Tensor
+    peepholes: Tensor | None
+    functions: list[Activation]
+    clip: float | None
+    # GRU's linear_before_reset, or LSTM's input_forget.
+    variant: bool
+
+
+@dataclass(frozen=True)
+class _Unit:
+    """A hidden unit of a batch item, at one step. `state(which, unit)` reads the last step's."""
+
+    code: Code
+    layer: _Layer
+    time: Scalar
+    item: Scalar
+    index: Scalar
+    state: Callable[[int, Scalar], Scalar]
+
+    def row(self, gate: int) -> Scalar:
+        return gate * self.layer.weights.shape[1] + self.index
+
+    def given(self, gate: int) -> Scalar:
+        return self.layer.inputs[self.time, self.item, self.row(gate)]
+
+    def recurred(self, *gates: int, source: int = 0) -> list[Scalar]:
+        """Several sums in one loop keep the processor's adders busy."""
+        sums = [self.code.variable(self.layer.bias[self.row(gate)]) for gate in gates]
+        with self.code.loop(self.layer.weights.shape[1]) as k:
+            for gate, sum_ in zip(gates, sums, strict=True):
+                sum_.value = (
+                    sum_.value + self.state(source, k) * self.layer.weights[self.row(gate), k]
+                )
+        return [sum_.value for sum_ in sums]
+
+    def gate(self, function: int, x: Scalar) -> Scalar:
+        clipped = x if self.layer.clip is None else _bounded(x, -self.layer.clip, self.layer.clip)
+        return self.code.let(self.layer.functions[function](self.code.let(clipped)))
+
+
+def _rnn_step(unit: _Unit) -> list[Scalar]:
+    return [unit.gate(0, unit.given(0) + unit.recurred(0)[0])]
+
+
+def _gru_reset(unit: _Unit) -> Scalar:
+    return unit.gate(0, unit.given(1) + unit.recurred(1)[0]) * unit.state(0, unit.index)
+
+
+def _gru_step(unit: _Unit) -> list[Scalar]:
+    if unit.layer.variant:
+        update, reset, candidate = unit.recurred(0, 1, 2)
+        candidate = unit.gate(0, unit.given(1) + reset) * candidate
+    else:
+        (update,), (candidate,) = unit.recurred(0), unit.recurred(2, source=1)
+    update = unit.gate(0, unit.given(0) + update)
+    return [
+        (1 - update) * unit.gate(1, unit.given(2) + candidate) + update * unit.state(0, unit.index)
+    ]
+
+
+def _lstm_step(unit: _Unit) -> list[Scalar]:
+    sums = [unit.given(gate) + sum_ for gate, sum_ in enumerate(unit.recurred(0, 1, 2, 3))]
+    peepholes, old = unit.layer.peepholes, unit.state(1, unit.index)
+
+    def gate(number: int, cell: Scalar) -> Scalar:
+        return unit.gate(
+            0, sums[number] + peepholes[unit.row(number)] * cell if peepholes else sums[number]
+        )
+
+    admits = gate(0, old)
+    keeps = 1 - admits if unit.layer.variant else gate(2, old)
+    cell = unit.code.let(keeps * old + admits * unit.gate(1, sums[3]))
+    return [gate(1, cell) * unit.layer.functions[2](cell), cell]
+
+
+@dataclass(frozen=True)
+class _Cell:
+    gates: int
+    states: int
+    activations: tuple[str, ...]
+    step: Callable[[_Unit], list[Scalar]]
+
+
+def _run(
+    cell: _Cell, layer: _Layer, initial: list[Tensor], lengths: Tensor, backwards: bool
+) -> list[Tensor]:
+    """All the hidden states, then each last state. An item's steps beyond its length give zeros."""
+    (steps, batch, _), hidden, dtype = (
+        layer.inputs.shape,
+        layer.weights.shape[1],
+        layer.inputs.dtype,
+    )
+
+    def write(code: Code, sequence: Array, states: Array, *last: Array) -> None:
+        with code.parallel(batch, hidden) as at:
+            for which, start in enumerate(initial):
+                states[(0, which, *at)] = start[at]
+        with code.loop(steps) as step:
+            time, now = steps - 1 - step if backwards else step, step % 2
+
+            def unit(item: Scalar, index: Scalar) -> _Unit:
+                return _Unit(
+                    code, layer, time, item, index, lambda which, k: states[now, which, item, k]
+                )
+
+            if (
+                cell.step is _gru_step and not layer.variant
+            ):  # Each unit needs all the reset states.
+                with code.parallel(batch, hidden) as at:
+                    states[(now, 1, *at)] = _gru_reset(unit(*at))
+            with code.parallel(batch, hidden) as at:
+                is_live = time < lengths[at[0]]
+                for which, value in enumerate(map(code.let, cell.step(unit(*at)))):
+                    states[(1 - now, which, *at)] = select(
+                        is_live, value, states[(now, which, *at)]
+                    )
+                sequence[(time, *at)] = select(is_live, states[(1 - now, 0, *at)], 0)
+        with code.parallel(batch, hidden) as at:
+            for which, result in enumerate(last):
+                result[at] = select(lengths[at[0]] > 0, states[(steps % 2, which, *at)], 0)
+
+    shapes = [(steps, batch, hidden), (2, 2, batch, hidden), *[(batch, hidden)] * cell.states]
+    sequence, _, *last = procedure(
+        layer.inputs.builder, "recurrence", [(dtype, s) for s in shapes], write
+    )
+    return [sequence, *last]
+
+
+def _recurrent(cell: _Cell) -> Converter:
+    def convert(
+        node: Node,
+        x: Tensor,
+        weights: Tensor,
+        recurrence: Tensor,
+        bias: Tensor | None = None,
+        lengths: Tensor | None = None,
+        initial_h: Tensor | None = None,
+        initial_c: Tensor | None = None,
+        peepholes: Tensor | None = None,
+        *,
+        activation_alpha: tuple[float, ...] = (),
+        activation_beta: tuple[float, ...] = (),
+        activations: tuple[str, ...] = (),
+        clip: float | None = None,
+        direction: Direction = "forward",
+        hidden_size: int | None = None,
+        input_forget: int = 0,
+        layout: Literal[0, 1] = 0,
+        linear_before_reset: int = 0,
+    ) -> tuple[Tensor, ...]:
+        builder, count = node.builder, 2 if direction == "bidirectional" else 1
+        builder.require(x.rank == recurrence.rank == 3, "its input and weights need 3 dimensions")
+
+        def swapped(tensor: Tensor) -> Tensor:
+            return transpose(tensor, (1, 0, 2)) if layout else tensor
+
+        x, hidden = swapped(x), hidden_size or recurrence.shape[2]
+        (steps, batch, _), rows = x.shape, cell.gates * hidden
+
+        def checked(given: Tensor | None, role: str, *shape: Scalar) -> Tensor:
+            return (
+                with_shape(given, (count, *shape), role)
+                if given
+                else full(builder, (count, *shape), 0, x.dtype)
+            )
+
+        weights, recurrence = (
+            checked(weights, "W", rows, weights.shape[-1]),
+            checked(recurrence, "R", rows, hidden),
+        )
+        bias, peepholes = (
+            checked(bias, "B", 2 * rows),
+            peepholes and checked(peepholes, "P", 3 * hidden),
+        )
+        starts = [
+            checked(s and swapped(s), "the initial state", batch, hidden)
+            for s in (initial_h, initial_c)[: cell.states]
+        ]
+        lengths = checked_lengths(lengths, batch, steps) if lengths else builder.known(steps)
+        functions = list(
+            _activations(activations or cell.activations * count, activation_alpha, activation_beta)
+        )
+        each = len(cell.activations)
+        builder.require(len(functions) >= each * count, "it has too few activations")
+        results = []
+        for d in range(count):
+            input_bias, recurrent_bias = chunks(pick(bias, 0, d), 0, [rows, rows])
+            inputs = matmul(x, transpose(pick(weights, 0, d), (1, 0))) + input_bias
+            layer = _Layer(
+                inputs, pick(recurrence, 0, d), recurrent_bias, peepholes and pick(peepholes, 0, d),
+                functions[d * each :], clip, bool(input_forget or linear_before_reset),
+            )  # fmt: skip
+            results.append(
+                _run(
+                    cell,
+                    layer,
+                    [pick(s, 0, d) for s in starts],
+                    lengths,
+                    d == 1 or direction == "reverse",
+                )
+            )
+        sequences, *states = zip(*results, strict=True)
+        sequence = stack(sequences, 1)
+        return transpose(sequence, (2, 0, 1, 3)) if layout else sequence, *(
+            stack(s, layout) for s in states
+        )
+
+    return convert
+
+
+lstm = _recurrent(_Cell(4, 2, ("Sigmoid", "Tanh", "Tanh"), _lstm_step))
+OPERATORS = all_in_float32(
+    {
+        "GRU": _recurrent(_Cell(3, 1, ("Sigmoid", "Tanh"), _gru_step)),
+        "LSTM": lstm,
+        "RNN": _recurrent(_Cell(1, 1, ("Tanh",), _rnn_step)),
+    }
+)

@@ -1,0 +1,123 @@
+"""Launches for the functions that no kernel of ours took."""
+
+import math
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+from tvm.s_tir import dlight
+
+from targets.blocks import inline_formulas, nests_of, new_schedule
+from targets.epilogue import Expr
+from targets.intrinsics import opaque
+from targets.loops import PROCEDURE
+
+THREADS = 128
+# A shorter reduction is one thread's work. TVM's rules would give it a whole block.
+MIN_SHARED_REDUCTION = 128
+
+
+def schedule_generic(function: tirx.PrimFunc, target: tvm.target.Target) -> tirx.PrimFunc:
+    return _without_empty_launches(_with_launches(function, target))
+
+
+def _without_empty_launches(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM launches a grid of no blocks as one block, which may have no check of its bounds."""
+
+    def bound_loops(root: tirx.Stmt) -> list[tirx.For]:
+        loops: list[tirx.For] = []
+        tvm_ffi.structural_walk(root, (tirx.For, loops.append))
+        return [loop for loop in loops if loop.kind == tirx.ForKind.THREAD_BINDING]
+
+    inner = {each for loop in bound_loops(function.body) for each in bound_loops(loop.body)}
+
+    def guarded(loop: tirx.For) -> tirx.Stmt:
+        if loop.kind != tirx.ForKind.THREAD_BINDING or loop in inner:
+            return loop
+        extents = [each.extent for each in bound_loops(loop)]
+        conditions = [opaque(e) > 0 for e in extents if not isinstance(e, tirx.IntImm)]
+        return tirx.IfThenElse(tirx.all(*conditions), loop, None) if conditions else loop
+
+    return tvm_ffi.structural_map(function, (tirx.For, guarded))
+
+
+def _with_launches(function: tirx.PrimFunc, target: tvm.target.Target) -> tirx.PrimFunc:
+    if PROCEDURE in function.attrs:
+        return tvm_ffi.structural_map(function, (tirx.For, _as_launch))
+    if "tirx.is_scheduled" in function.attrs:
+        return function
+    # TVM's tensor-core schedule accumulates in fp16, which loses long sums.
+    function, gpu = function.with_attr("dlight.do_not_tensorize", True), dlight.gpu
+    rules = [gpu.Matmul()]
+    if _longest_reduction(function) >= MIN_SHARED_REDUCTION:
+        rules += [gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction()]
+    for rule in rules:
+        try:
+            if schedule := rule.apply(function, target, False):
+                return tvm_ffi.structural_map(schedule.mod["main"], (tirx.For, _unvectorized))
+        except (RuntimeError, AssertionError, LookupError, TypeError, ValueError):
+            continue  # A rule declines some functions only by failing on them.
+    return _thread_for_each_element(function)
+
+
+def _unvectorized(loop: tirx.For) -> tirx.For:
+    """TVM's CUDA code gets vectors of bools wrong, and has none for our own operations."""
+    if loop.kind != tirx.ForKind.VECTORIZED:
+        return loop
+    return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.UNROLLED, loop.body)
+
+
+def _longest_reduction(function: tirx.PrimFunc) -> float:
+    lengths: list[float] = [0]
+
+    def visit(block: s_tir.SBlock) -> None:
+        extents = [a.dom.extent for a in block.iter_vars if a.iter_type == tirx.IterVar.CommReduce]
+        lengths.append(
+            math.prod(int(e) if isinstance(e, tirx.IntImm) else math.inf for e in extents)
+        )
+
+    tvm_ffi.structural_walk(function.body, (s_tir.SBlock, visit))
+    return max(lengths)
+
+
+def _thread_for_each_element(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    schedule = new_schedule(function)
+    inline_formulas(schedule)
+    for nest in nests_of(schedule):
+        has_start = schedule.get(nest.block).init is not None
+        spatial = nest.spatial or [_outer_unit_loop(schedule, nest.block)]
+        blocks, threads = schedule.split(schedule.fuse(*spatial), [None, THREADS])
+        schedule.bind(blocks, "blockIdx.x")
+        schedule.bind(threads, "threadIdx.x")
+        if nest.reduced and has_start:
+            schedule.decompose_reduction(nest.block, nest.reduced[0])
+    return schedule.mod["main"]
+
+
+def _outer_unit_loop(schedule: s_tir.Schedule, block: object) -> object:
+    return schedule.add_unit_loop(next(iter(schedule.get_loops(block)), block))
+
+
+def _as_launch(loop: tirx.For) -> tirx.Stmt:
+    if loop.kind != tirx.ForKind.PARALLEL:
+        return loop
+    block, thread = tirx.Var("block", "int64"), tirx.Var("thread", "int64")
+    position = block * THREADS + thread
+    body = tvm_ffi.structural_map(
+        loop.body,
+        (tvm.ir.Var, lambda var: position if var.same_as(loop.loop_var) else var),
+        order="post",
+    )
+    body = tirx.IfThenElse(position < loop.extent, body, None)
+    blocks = (loop.extent + THREADS - 1) // THREADS
+    return _bound(
+        block,
+        "blockIdx.x",
+        blocks,
+        _bound(thread, "threadIdx.x", tirx.const(THREADS, "int64"), body),
+    )
+
+
+def _bound(var: Expr, tag: str, extent: Expr, body: tirx.Stmt) -> tirx.For:
+    axis = tirx.IterVar(None, tirx.Var(tag, "int64"), tirx.IterVar.ThreadIndex, tag)
+    return tirx.For(var, tirx.const(0, "int64"), extent, tirx.ForKind.THREAD_BINDING, body, axis)

@@ -1,0 +1,56 @@
+"""Operations that TVM's simplifier cannot see into. They become plain code only at the very end.
+
+It treats floats as exact numbers: `x - x` and `x * 0` become 0, and `not a < b` becomes `b <= a`.
+Its max and min drop a NaN on one side on the CPU, and on both sides in CUDA. Spelt out as
+selections those would name each argument several times, and take exponential time to simplify.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+Expr = Any
+
+# What the extremes call in CUDA.
+CUDA_DEFINITIONS = """\
+template <class T> __device__ inline T nan_maximum(T a, T b) { return a < b || b != b ? b : a; }
+template <class T> __device__ inline T nan_minimum(T a, T b) { return b < a || b != b ? b : a; }
+"""
+
+
+def _register(name: str, for_llvm: Callable[[Expr], Expr], for_cuda: Callable[[Expr], Expr]) -> str:
+    operator = f"tvm_pipeline.{name}"
+    tvm.ir.register_op_attr(operator, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
+    tvm.ir.register_op_attr(operator, "TScriptPrinterName", name)
+    tirx.register_intrin_lowering(operator, "llvm", f=for_llvm)
+    tirx.register_intrin_lowering(operator, "cuda", f=for_cuda)
+    return operator
+
+
+@cache
+def _opaque_operator() -> str:
+    return _register("opaque", lambda call: call.args[0], lambda call: call.args[0])
+
+
+@cache
+def _extreme_operator(name: str) -> str:
+    return _register(
+        name,
+        lambda call: tirx.call_llvm_pure_intrin(str(call.ty), f"llvm.{name}", *call.args),
+        lambda call: tirx.call_pure_extern(str(call.ty), f"nan_{name}", *call.args),
+    )
+
+
+def opaque(value: Expr) -> Expr:
+    """The value itself."""
+    return tirx.call_intrin(str(value.ty), _opaque_operator(), value)
+
+
+def extreme(name: str, a: Expr, b: Expr) -> Expr:
+    """The `maximum` or `minimum`; NaN if either is."""
+    if str(a.ty).startswith("float"):
+        return tirx.call_intrin(str(a.ty), _extreme_operator(name), a, b)
+    return tirx.max(a, b) if name == "maximum" else tirx.min(a, b)
