@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from pipeline.exporting import export
     from pipeline.loading import load
     from pipeline.measuring import EngineTiming, bench
+    from pipeline.profiling import KernelProfile, Profile, profile
     from pipeline.runtime.model import Model
     from pipeline.runtime.signature import TensorSpec
     from pipeline.runtime.verdict import OutputComparison, Verification
@@ -40,11 +41,13 @@ __all__ = [
     "Frontend",
     "InputError",
     "InternalError",
+    "KernelProfile",
     "MachineError",
     "Model",
     "ModelError",
     "OutputComparison",
     "PipelineError",
+    "Profile",
     "TensorExpression",
     "TensorSpec",
     "UnsupportedModelError",
@@ -55,6 +58,7 @@ __all__ = [
     "compile",
     "export",
     "load",
+    "profile",
     "verify",
 ]
 
@@ -62,6 +66,7 @@ __all__ = [
 _HOMES = {
     **{name: "pipeline.errors" for name in __all__ if name.endswith("Error")},
     **dict.fromkeys(("ExportRequest", "Exported", "Frontend"), "frontends.protocol"),
+    **dict.fromkeys(("KernelProfile", "Profile", "profile"), "pipeline.profiling"),
     "TensorExpression": "frontends.custom.definitions",
     "EngineTiming": "pipeline.measuring",
     "Model": "pipeline.runtime.model",

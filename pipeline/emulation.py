@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -56,7 +57,11 @@ class EmulatedExecutor:
         self, inputs: Sequence[np.ndarray], timeout: float | None = None
     ) -> tuple[list[np.ndarray], EmulatorCounts]:
         """Raises `TimeoutError` after `timeout` seconds."""
-        stage, job = "running on the emulator", "pipeline.emulation:run_in_worker"
+        return self.call("pipeline.emulation:run_in_worker", inputs, timeout)
+
+    def call(self, job: str, inputs: Sequence[np.ndarray], timeout: float | None = None) -> Any:
+        """Run a job that takes what `run_in_worker` takes, under the emulator."""
+        stage = "running on the emulator"
         with borrowed_worker("pipeline.runtime.executors", self._environment) as worker:
             return worker.call(stage, job, self._path, self._checked, inputs, timeout=timeout)
 

@@ -9,6 +9,7 @@ import typer
 
 import pipeline
 from pipeline.cli import commands, console, flags, model_commands
+from pipeline.cli.profile_command import profile_command
 from pipeline.errors import InternalError, MachineError, PipelineError
 
 app = typer.Typer(
@@ -44,6 +45,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "run": commands.run_command,
     "verify": commands.verify_command,
     "bench": commands.bench_command,
+    "profile": profile_command,
     "demo": commands.demo_command,
     "doctor": commands.doctor_command,
 }

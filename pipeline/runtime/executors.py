@@ -89,6 +89,13 @@ class _MachineExecutor:
             self._idle.append(context)
             return arrays
 
+    def instrument(self, callback: tvm_ffi.Function) -> None:
+        """Have `callback` called around each step of later runs, if they come one at a time."""
+        with self._explained(), self._on_device():
+            context = self._idle.pop() if self._idle else self._new_context()
+            context.machine["set_instrument"](callback)
+            self._idle.append(context)
+
     def _on_device(self) -> AbstractContextManager[None]:
         raise NotImplementedError
 

@@ -1,0 +1,37 @@
+"""Count and time each kernel that the virtual machine calls."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.runtime.ffi import import_ffi_without_torch
+from targets.toolchain import compile_cached
+
+TALLY = np.dtype([("calls", np.int64), ("nanoseconds", np.int64)])
+
+
+@contextmanager
+def clocking_kernels(executor: Any, names: Sequence[str], on_gpu: bool) -> Iterator[np.ndarray]:
+    """Gives a `TALLY` for each name, to which this thread's runs of `executor` add."""
+    import_ffi_without_torch()
+    import tvm_ffi.libinfo
+
+    source = Path(__file__).with_suffix(".cc").read_text()
+    flags = ["-shared", "-O2", *(f"-I{path}" for path in tvm_ffi.libinfo.include_paths())]
+    library = ctypes.CDLL(compile_cached("kernel_clock.so", source, flags, [tvm_ffi.__version__]))
+    address = ctypes.cast(library.tvmp_clock_instrument, ctypes.c_void_p).value
+    executor.instrument(tvm_ffi.Function.__from_extern_c__(address))
+
+    # A GPU's executor has loaded this library already.
+    synchronize = ctypes.CDLL("libcudart.so.13").cudaDeviceSynchronize if on_gpu else None
+    texts = (ctypes.c_char_p * len(names))(*(name.encode() for name in names))
+    tallies = np.zeros(len(names), TALLY)
+    library.tvmp_clock_watch(texts, ctypes.c_void_p(tallies.ctypes.data), len(names), synchronize)
+    try:
+        yield tallies
+    finally:
+        library.tvmp_clock_watch(None, None, 0, None)
