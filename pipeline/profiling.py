@@ -58,7 +58,7 @@ class KernelProfile:
 
 @dataclass(frozen=True)
 class Profile:
-    """`ms` is a whole call, with the copies of inputs and outputs and without the kernels' clock."""
+    """`ms` is a whole call, with its copies of inputs and outputs, timed without the clock."""
 
     device: str
     input_shapes: dict[str, tuple[int, ...]]

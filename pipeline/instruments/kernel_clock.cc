@@ -15,6 +15,10 @@ namespace {
 // The first of the instrument's arguments.
 enum Argument { kFunction, kName, kIsBefore };
 
+// As cudaStreamSynchronize. Kernels are launched on the default stream.
+using Synchronize = int (*)(void* stream);
+constexpr void* kDefaultStream = nullptr;
+
 struct Tally {
   int64_t calls;
   int64_t nanoseconds;
@@ -22,7 +26,7 @@ struct Tally {
 
 struct Clock {
   std::unordered_map<std::string_view, Tally*> kernels;
-  int (*synchronize)() = nullptr;
+  Synchronize synchronize = nullptr;
   // Kernels do not nest, so the next report after a kernel's start is its end.
   Tally* running = nullptr;
   int64_t started = 0;
@@ -49,7 +53,7 @@ std::string_view Text(const TVMFFIAny& value) {
 extern "C" {
 
 // Adds this thread's kernels to `tallies` from now on. `synchronize` waits for a GPU, or is null.
-void tvmp_clock_watch(const char** names, Tally* tallies, int count, int (*synchronize)()) {
+void tvmp_clock_watch(const char** names, Tally* tallies, int count, Synchronize synchronize) {
   thread_clock = Clock{{}, synchronize};
   for (int i = 0; i < count; i++) thread_clock.kernels[names[i]] = &tallies[i];
 }
@@ -58,14 +62,14 @@ void tvmp_clock_watch(const char** names, Tally* tallies, int count, int (*synch
 int tvmp_clock_instrument(void*, const TVMFFIAny* arguments, int32_t, TVMFFIAny*) {
   Clock& clock = thread_clock;
   if (clock.running) {
-    if (clock.synchronize) clock.synchronize();
+    if (clock.synchronize) clock.synchronize(kDefaultStream);
     clock.running->nanoseconds += Now() - clock.started;
     clock.running->calls++;
     clock.running = nullptr;
   } else if (arguments[kIsBefore].v_int64) {
     const auto found = clock.kernels.find(Text(arguments[kName]));
     if (found == clock.kernels.end()) return 0;
-    if (clock.synchronize) clock.synchronize();
+    if (clock.synchronize) clock.synchronize(kDefaultStream);
     clock.running = found->second;
     clock.started = Now();
   }
