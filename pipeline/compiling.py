@@ -1,16 +1,17 @@
 """The stages in order: export and check, import and build, verify."""
 
 import dataclasses
-import importlib.metadata
 import mmap
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from frontends.custom.definitions import CustomOps
+from frontends.custom.definitions import CustomOps, TensorExpression
 from frontends.normalize.shapes import Shape
-from frontends.storage import DATA_FILE
+from frontends.storage import DATA_FILE, StoredModel
+from pipeline.build_cache import BuildCache, configured_cache, worker_environment
+from pipeline.build_key import build_key, installed_version, source_is_as_loaded
 from pipeline.custom_kernels import may_import_torch, pack_expressions
 from pipeline.defaults import EMULATION_LIMIT_SECONDS
 from pipeline.emulation import prepare_emulator
@@ -28,7 +29,7 @@ from pipeline.runtime.verdict import Verification
 from pipeline.scratch import scratch_folder
 from pipeline.target_names import describe_target, resolve_target
 from pipeline.verification.checking import CheckOptions, check_artifact
-from pipeline.workers import Worker, borrowed_worker
+from pipeline.workers import borrowed_worker
 from targets.cuda.spec import CudaSpec
 from targets.products import BuildOptions
 from targets.toolchain import find_compiler
@@ -78,6 +79,7 @@ def compile(
     options = BuildOptions(resolve_target(target, choice.index), opt_level, winograd, _folder(emit))
     choice.check_suits(describe_target(options.target).kind)
     find_compiler()
+    cache = None if options.emit else configured_cache()
 
     with scratch_folder() as scratch:
         request = make_request(
@@ -85,13 +87,13 @@ def compile(
             opset=opset, constant_folding=constant_folding, model=model, model_args=model_args,
             signature=signature, trust_pickle=trust_pickle,
         )  # fmt: skip
-        with borrowed_worker("pipeline.build_job") as worker:
-            prepared = prepare(
-                source, frontend, request, custom_ops, check if verify else None, progress
-            )
-            if verify and isinstance(options.target, CudaSpec) and not query_driver().gpus:
-                prepare_emulator()
-            artifact = _build(worker, prepared, options, precision, progress)
+        prepared = prepare(
+            source, frontend, request, custom_ops, check if verify else None, progress
+        )
+        if verify and isinstance(options.target, CudaSpec) and not query_driver().gpus:
+            prepare_emulator()
+        artifact = _cached_or_built(cache, prepared, options, precision, progress)
+        artifact = _with_source(artifact, prepared.source)
         if verify:
             verification = check_artifact(
                 artifact,
@@ -121,24 +123,50 @@ def _folder(path: str | os.PathLike[str] | None) -> Path | None:
     return None if path is None else Path(path).absolute()
 
 
-def _build(
-    worker: Worker,
+def _cached_or_built(
+    cache: BuildCache | None,
     prepared: Prepared,
     options: BuildOptions,
     precision: str,
     progress: Progress,
 ) -> Artifact:
+    expressions = pack_expressions(prepared.definitions)
+    if cache is None or not source_is_as_loaded():
+        return _build(prepared, expressions, options, precision, progress)
+    key = build_key(prepared, expressions, options, precision)
+    if artifact := cache.find(key):
+        progress("taking the build from the cache")
+        return artifact
+    # A worker keeps the modules that an expression imports, and would miss an edit to them.
+    is_last = any(isinstance(d, TensorExpression) for d in prepared.definitions.values())
+    artifact = _build(prepared, expressions, options, precision, progress, ends_worker=is_last)
+    if source_is_as_loaded():
+        cache.store(key, artifact)
+    return artifact
+
+
+def _build(
+    prepared: Prepared,
+    expressions: bytes,
+    options: BuildOptions,
+    precision: str,
+    progress: Progress,
+    ends_worker: bool = False,
+) -> Artifact:
     graph = prepared.reference
     if options.emit:
         write_onnx(graph, options.emit / "1-normalized.onnx")
-    with scratch_folder() as folder:
+    with (
+        scratch_folder() as folder,
+        borrowed_worker("pipeline.build_job", worker_environment()) as worker,
+    ):
         job, content = "pipeline.build_job:import_and_build", graph.model.SerializeToString()
-        expressions = pack_expressions(prepared.definitions)
         arguments = content, graph.folder, expressions, prepared.undefined, options, folder
         try:
             built, interface = worker.call("building", job, *arguments, progress=progress)
         finally:
-            if may_import_torch(expressions):  # Its CUDA libraries would meet later builds.
+            # PyTorch's CUDA libraries would meet later builds.
+            if ends_worker or may_import_torch(expressions):
                 worker.close()
         with built.library.open("rb") as library, built.weights_file.open("rb") as weights:
             members = map_file(library), map_file(weights)
@@ -153,22 +181,17 @@ def _build(
             "winograd": bool(options.winograd),
             "input_shapes": prepared.input_shapes,
         },
-        versions=_installed_versions() | built.tool_versions,
+        versions={name: installed_version(name) for name in _RECORDED_VERSIONS}
+        | built.tool_versions,
         kernels=tuple(KernelInfo(**vars(kernel)) for kernel in built.kernels),
         weights=tuple(WeightInfo(**vars(weight)) for weight in built.weights),
         verification=Verification("skipped", reason="verification was turned off"),
     )
-    original = prepared.source
-    with (original.folder / DATA_FILE).open("rb") as data:
-        source = memoryview(original.model.SerializeToString()), map_file(data, mmap.ACCESS_READ)
-    return Artifact(manifest, *members, *source)
+    return Artifact(manifest, *members, source=None)
 
 
-def _installed_versions() -> dict[str, str]:
-    versions = {}
-    for name in _RECORDED_VERSIONS:
-        try:
-            versions[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:  # Run from a checkout.
-            versions[name] = "unknown"
-    return versions
+def _with_source(artifact: Artifact, original: StoredModel) -> Artifact:
+    source = memoryview(original.model.SerializeToString())
+    with (original.folder / DATA_FILE).open("rb") as file:
+        data = map_file(file, mmap.ACCESS_READ)
+    return dataclasses.replace(artifact, source=source, source_data=data)

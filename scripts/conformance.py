@@ -9,6 +9,7 @@ It exits with 1 if any result is wrong, or any build or run crashes.
 import argparse
 import copy
 import json
+import os
 import pickle
 import re
 import sys
@@ -231,6 +232,8 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.write and arguments.only:
         parser.error("--write needs all the tests")
+    # Thousands of builds that are used once would only push the user's own out of the cache.
+    os.environ["TVM_PIPELINE_CACHE_LIMIT"] = "0"
     cases = [case for case in cached_cases() if re.search(arguments.only, case.name)]
     outcomes: dict[str, dict[str, str]] = {device: {} for device in arguments.devices}
     if arguments.log and arguments.log.exists():

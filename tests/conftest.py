@@ -29,6 +29,8 @@ DEVICES = ["cpu", "emulator:checked", pytest.param("cuda", marks=needs_gpu)]
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["TVM_PIPELINE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # A test of the compiler must run it, whichever tests came before.
+    os.environ["TVM_PIPELINE_CACHE_LIMIT"] = "0"
 
 
 @pytest.fixture(scope="session", params=DEVICES)
