@@ -22,7 +22,8 @@ def clocking_kernels(executor: Any, names: Sequence[str], on_gpu: bool) -> Itera
 
     source = Path(__file__).with_suffix(".cc").read_text()
     flags = ["-shared", "-O2", *(f"-I{path}" for path in tvm_ffi.libinfo.include_paths())]
-    library = ctypes.CDLL(compile_cached("kernel_clock.so", source, flags, [tvm_ffi.__version__]))
+    path = compile_cached("kernel_clock.so", source, flags, [tvm_ffi.__version__])
+    library = ctypes.CDLL(str(path))
     address = ctypes.cast(library.tvmp_clock_instrument, ctypes.c_void_p).value
     executor.instrument(tvm_ffi.Function.__from_extern_c__(address))
 

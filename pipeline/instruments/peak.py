@@ -19,6 +19,6 @@ def peak_gflops(cpu: CpuSpec, threads: int) -> float:
         f"-DLANES={cpu.lanes}", f"-DCHAINS={chains}",
     ]  # fmt: skip
     source = Path(__file__).with_suffix(".cc").read_text()
-    measure = ctypes.CDLL(compile_cached("peak.so", source, flags)).tvmp_peak_flops
+    measure = ctypes.CDLL(str(compile_cached("peak.so", source, flags))).tvmp_peak_flops
     measure.restype = ctypes.c_double
     return float(measure(threads, WINDOWS, ctypes.c_double(WINDOW_SECONDS))) / 1e9

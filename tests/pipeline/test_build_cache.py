@@ -1,6 +1,7 @@
 import dataclasses
 import mmap
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -222,8 +223,9 @@ def test_the_least_recently_used_goes_first(artifact, tmp_path):
         lambda content: content[: len(content) // 2],
         lambda content: content.replace(b'"offset": 0', b'"offset": 8'),
         lambda content: content.replace(b"\x7fELF", b"\x7fELK"),
+        lambda content: re.sub(rb"(?s)(PK\x01\x02.{6})\0", b"\\1\x08", content),
     ],
-    ids=["empty", "cut", "manifest", "library"],
+    ids=["empty", "cut", "manifest", "library", "marked as deflated"],
 )
 def test_damage_is_a_miss(artifact, tmp_path, damage):
     cache = BuildCache(tmp_path, 2**30)
