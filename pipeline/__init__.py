@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from pipeline.runtime.model import Model
     from pipeline.runtime.signature import TensorSpec
     from pipeline.runtime.verdict import OutputComparison, Verification
+    from pipeline.session import InferenceSession
     from pipeline.verification.checking import verify
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "ExportRequest",
     "Exported",
     "Frontend",
+    "InferenceSession",
     "InputError",
     "InternalError",
     "KernelProfile",
@@ -69,6 +71,7 @@ _HOMES = {
     **dict.fromkeys(("KernelProfile", "Profile", "profile"), "pipeline.profiling"),
     "TensorExpression": "frontends.custom.definitions",
     "EngineTiming": "pipeline.measuring",
+    "InferenceSession": "pipeline.session",
     "Model": "pipeline.runtime.model",
     "OutputComparison": "pipeline.runtime.verdict",
     "TensorSpec": "pipeline.runtime.signature",

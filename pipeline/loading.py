@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from pipeline.emulation import EmulatedExecutor
+from pipeline.errors import DeviceError
 from pipeline.runtime.artifact import Artifact, read_artifact
 from pipeline.runtime.devices import DeviceChoice, Executor, native_executor
 from pipeline.runtime.model import Model, artifact_of
@@ -19,12 +19,26 @@ def load(
     `device` is auto, cpu, cuda, cuda:N, emulator or emulator:checked. `threads` is for the CPU.
     `seed` is for the model's random operators.
     """
-    choice = DeviceChoice.parse(device, threads)
-    return Model(read_artifact(Path(path)), choice, executor_for, seed)
+    return model_from(read_artifact(Path(path)), device, threads, seed)
+
+
+def model_from(
+    artifact: Artifact, device: str = "auto", threads: int | None = None, seed: int = 0
+) -> Model:
+    return Model(artifact, DeviceChoice.parse(device, threads), executor_for, seed)
 
 
 def executor_for(artifact: Artifact, choice: DeviceChoice) -> Executor:
-    return (EmulatedExecutor if choice.kind == "emulator" else native_executor)(artifact, choice)
+    if choice.kind != "emulator":
+        return native_executor(artifact, choice)
+    try:
+        from pipeline.emulation import EmulatedExecutor
+    except ModuleNotFoundError as error:  # A bundle has this module, but not that one.
+        raise DeviceError(
+            "the emulator is not part of a bundle.\n"
+            "Launch the program under it: python -m targets.cuda.emulator -- COMMAND."
+        ) from error
+    return EmulatedExecutor(artifact, choice)
 
 
 def artifact_from(model: ModelOrPath) -> Artifact:

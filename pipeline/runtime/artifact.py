@@ -5,6 +5,7 @@ import json
 import mmap
 import struct
 import zipfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,18 @@ class Artifact:
     weights: memoryview
     source: memoryview | None
     source_data: memoryview | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By content, since the file may be gone or replaced by the time that it is unpickled."""
+        members = self.library, self.weights, self.source, self.source_data
+        return _unpickled, (self.manifest, *(m if m is None else bytes(m) for m in members))
+
+
+def _unpickled(
+    manifest: Manifest, library: bytes, weights: bytes, *source: bytes | None
+) -> Artifact:
+    graph, data = (None if member is None else memoryview(member) for member in source)
+    return Artifact(manifest, memoryview(library), _aligned_copy(weights), graph, data)
 
 
 def map_file(file: BinaryIO, access: int = mmap.ACCESS_COPY) -> memoryview:
@@ -88,6 +101,16 @@ def _entry(name: str) -> zipfile.ZipInfo:
     return entry
 
 
+def holds_artifact(path: Path) -> bool:
+    """From its first bytes, whatever the file is called."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(_LOCAL_HEADER.size + len(MANIFEST))
+    except OSError:
+        return False
+    return start.startswith(b"PK") and start.endswith(MANIFEST.encode())
+
+
 def read_artifact(path: Path) -> Artifact:
     """Checks every member, and loads no code."""
     try:
@@ -110,7 +133,9 @@ def read_artifact(path: Path) -> Artifact:
         TypeError,
         ValueError,
         RuntimeError,
+        AttributeError,
         struct.error,
+        zlib.error,
     ) as error:
         if path.suffix.lower() == ".onnx":
             raise ArtifactError(

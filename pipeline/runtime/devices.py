@@ -12,6 +12,7 @@ from pipeline.runtime.artifact import Artifact
 from pipeline.runtime.ffi import import_ffi_without_torch
 from pipeline.runtime.gpus import choose_gpu, query_driver
 from pipeline.runtime.host import check_host, default_threads
+from pipeline.runtime.manifest import check_tvm_version
 
 MAX_THREADS = 1024
 
@@ -21,7 +22,8 @@ class Executor(Protocol):
 
     def run(
         self, inputs: Sequence[np.ndarray], out: Sequence[np.ndarray | None]
-    ) -> list[np.ndarray]: ...
+    ) -> list[np.ndarray]:
+        """The inputs may have any layout. An output may be written to its entry of `out`."""
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,13 @@ class DeviceChoice:
 
 
 def native_executor(artifact: Artifact, choice: DeviceChoice) -> Executor:
+    target = artifact.manifest.target
+    check_host(target)
+    check_tvm_version(artifact.manifest)
     # Imported here, so that a model can be built, inspected and saved without loading TVM.
     import_ffi_without_torch()
     from pipeline.runtime.executors import CpuExecutor, GpuExecutor
 
-    target = artifact.manifest.target
-    check_host(target)
     if target.kind == "cpu":
         return CpuExecutor(artifact, choice.threads or default_threads())
     gpu = choose_gpu(query_driver(), target, choice.index)

@@ -14,6 +14,8 @@ import tvm_ffi
 from pipeline.errors import MachineError
 
 _REINSTALL = "Reinstall tvm-pipeline with its dependencies."
+# Where a bundle keeps the libraries, beside its copy of this package.
+_BUNDLED = Path(__file__).parents[2] / "lib"
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,9 @@ def _load(package: str, path: str, mode: int = os.RTLD_LOCAL) -> None:
         pass
     spec = importlib.util.find_spec(package)
     installed = [Path(folder, path) for folder in (spec and spec.submodule_search_locations) or ()]
+    found = (str(file) for file in (*installed, _BUNDLED / name) if file.exists())
     try:
-        ctypes.CDLL(next((str(file) for file in installed if file.exists()), name), mode)
+        ctypes.CDLL(next(found, name), mode)
     except OSError as error:
         raise MachineError(f"cannot load {name}: {error}.\n{_REINSTALL}") from error
 

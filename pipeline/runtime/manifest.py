@@ -4,10 +4,13 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+from pipeline.errors import ArtifactError
 from pipeline.runtime.signature import TensorSpec
 from pipeline.runtime.verdict import EmulatorCounts, OutputComparison, Verification
 
 FORMAT_VERSION = 1
+# The releases of TVM whose libraries this runtime loads. TVM promises nothing between series.
+TVM_SERIES = "0.27"
 
 Record = TypeVar("Record")
 
@@ -70,7 +73,16 @@ class Manifest:
             kernels=_records(KernelInfo, data["kernels"]),
             weights=_records(WeightInfo, data["weights"]),
             verification=_verification(data["verification"]),
-            draws=data["draws"],
+            draws=data.get("draws", False),
+        )
+
+
+def check_tvm_version(manifest: Manifest) -> None:
+    built_with = manifest.versions.get("apache-tvm", "unknown")
+    if built_with != "unknown" and not f"{built_with}.".startswith(f"{TVM_SERIES}."):
+        raise ArtifactError(
+            f"the model was built with TVM {built_with}, and this release runs {TVM_SERIES}.\n"
+            "Run `tvm-pipeline rebuild` on the artifact."
         )
 
 

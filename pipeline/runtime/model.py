@@ -6,11 +6,13 @@ import threading
 from collections.abc import Callable, Mapping
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pipeline.errors import InputError, UsageError
+from pipeline.runtime import tensors
 from pipeline.runtime.artifact import Artifact, write_artifact
 from pipeline.runtime.devices import DeviceChoice, Executor, native_executor
 from pipeline.runtime.manifest import KernelInfo
@@ -37,13 +39,22 @@ class Model:
         self._seed, self._runs = seed, itertools.count()
         self._executor: Executor | None = None
         self._binding = threading.Lock()
+        self._draws = artifact.manifest.draws
+        self._output_names = [spec.name for spec in self.outputs]
+        self._no_destinations = [None] * len(self.outputs)
+        # The names, types and shapes of the last inputs that were found to fit.
+        self._accepted: list[tuple[str, np.dtype | None, tuple[int, ...]]] = [
+            (spec.name, None, ()) for spec in self.inputs
+        ]
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        """Each input's name, type and shape, in the order that calling the model takes them."""
         return self._artifact.manifest.inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
+        """Each output's name, type and shape, in the graph's order."""
         return self._artifact.manifest.outputs
 
     @property
@@ -53,6 +64,7 @@ class Model:
 
     @property
     def kernels(self) -> tuple[KernelInfo, ...]:
+        """The compiled kernels, each with the ONNX nodes that it came from."""
         return self._artifact.manifest.kernels
 
     @property
@@ -72,11 +84,15 @@ class Model:
 
         They are new arrays, except for those that `out` supplies to be filled.
         """
-        arrays = checked_inputs(self.inputs, inputs)
-        destinations = self._checked_destinations(out or {})
-        if self._artifact.manifest.draws:
-            arrays.append(random_state(self._seed, next(self._runs)))
-        results = self._bound().run(arrays, destinations)
+        arrays = self._checked(inputs)
+        destinations = self._checked_destinations(out) if out else self._no_destinations
+        if self._draws:
+            arrays.append(self._next_state())
+        results = (self._executor or self._bound()).run(arrays, destinations)
+        if not out:
+            if len(results) == 1:
+                return {self._output_names[0]: results[0]}
+            return dict(zip(self._output_names, results, strict=True))
         outputs = {}
         for spec, result, given in zip(self.outputs, results, destinations, strict=True):
             if given is not None and result is not given:
@@ -88,6 +104,38 @@ class Model:
                 given[...] = result
             outputs[spec.name] = result if given is None else given
         return outputs
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Take the inputs in order, and return the one output or a tuple of them.
+
+        The outputs are torch tensors if any input is one, and else numpy arrays. They stay on the
+        GPU if an input is there.
+        """
+        if len(inputs) != len(self.inputs):
+            raise InputError(
+                f"{len(inputs)} inputs were given, but the model takes {len(self.inputs)}.\n"
+                f"Give {quoted([spec.name for spec in self.inputs])}, in that order."
+            )
+        results: list[Any]
+        feeds, are_arrays = {}, True
+        for (name, _, _), value in zip(self._accepted, inputs):  # noqa: B905
+            feeds[name] = value
+            are_arrays = are_arrays and type(value) is np.ndarray
+        if are_arrays:
+            results = [*self.run(feeds).values()]
+        elif any(map(tensors.is_on_gpu, inputs)):
+            executor = self._bound()
+            staged = tensors.gpu_inputs(self.inputs, inputs, executor)
+            staged += [self._next_state()] if self._draws else []
+            results = tensors.like(inputs, executor.run_in_place(staged))  # type: ignore[attr-defined]
+        else:
+            arrays = {name: tensors.as_array(name, value) for name, value in feeds.items()}
+            results = tensors.like(inputs, [*self.run(arrays).values()])
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def __reduce__(self) -> tuple[type["Model"], tuple[Any, ...]]:
+        """A copy holds the whole artifact, and binds to its device anew."""
+        return Model, (self._artifact, self._choice, self._bind, self._seed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `.tvmp` file. An earlier one is replaced only once the new one is whole."""
@@ -102,6 +150,28 @@ class Model:
             if self._executor is None:
                 self._executor = self._bind(self._artifact, self._choice)
             return self._executor
+
+    def _checked(self, inputs: Mapping[str, ArrayLike]) -> list[np.ndarray]:
+        """The full check takes longer than a small model does, so inputs like the last skip it."""
+        accepted = self._accepted
+        if type(inputs) is dict and len(inputs) == len(accepted):
+            arrays = []
+            for name, dtype, shape in accepted:
+                array = inputs.get(name)
+                if type(array) is not np.ndarray or array.dtype is not dtype:
+                    break
+                if array.shape != shape:
+                    break
+                arrays.append(array)
+            else:
+                return arrays
+        arrays = checked_inputs(self.inputs, inputs)
+        pairs = zip(self.inputs, arrays, strict=True)
+        self._accepted = [(spec.name, array.dtype, array.shape) for spec, array in pairs]
+        return arrays
+
+    def _next_state(self) -> np.ndarray:
+        return random_state(self._seed, next(self._runs))
 
     def _checked_destinations(self, out: Mapping[str, np.ndarray]) -> list[np.ndarray | None]:
         dtypes = {spec.name: spec.dtype for spec in self.outputs}

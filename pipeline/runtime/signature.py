@@ -43,14 +43,18 @@ def checked_inputs(specs: Sequence[TensorSpec], given: Mapping[str, ArrayLike]) 
         )
     if missing := [name for name in names if name not in given]:
         raise InputError(f"input {quoted(missing)} is missing.\nGive each of {quoted(names)}.")
-    arrays = [_converted(spec, given[spec.name]) for spec in specs]
-    sizes: dict[str, tuple[int, str]] = {}
-    for spec, array in zip(specs, arrays, strict=True):
-        _check_shape(spec, array.shape, sizes)
+    arrays = [as_input(spec, given[spec.name]) for spec in specs]
+    check_shapes(specs, [array.shape for array in arrays])
     return arrays
 
 
-def _converted(spec: TensorSpec, value: ArrayLike) -> np.ndarray:
+def check_shapes(specs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...]]) -> None:
+    sizes: dict[str, tuple[int, str]] = {}
+    for spec, shape in zip(specs, shapes, strict=True):
+        _check_shape(spec, shape, sizes)
+
+
+def as_input(spec: TensorSpec, value: ArrayLike) -> np.ndarray:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

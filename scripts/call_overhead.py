@@ -1,0 +1,62 @@
+"""Measure what one call costs, beside onnxruntime, on a model of one tiny operator.
+
+    python scripts/call_overhead.py
+
+The engines take short turns, so that a change in the machine's load falls on both. The operator is
+too small for either to start a thread. Exits with 1 if a call of ours costs more.
+"""
+
+import argparse
+import sys
+import timeit
+from collections.abc import Callable
+
+import numpy as np
+import onnx.parser
+
+import pipeline
+from frontends.onnx_runtime import onnxruntime
+
+MODEL = """<ir_version: 10, opset_import: ["": 18]>
+    g (float[1,16] x) => (float[1,16] y) { y = Relu(x) }"""
+CALLS_IN_A_TURN = 200
+PEER = "onnxruntime session.run"
+
+
+def calls() -> dict[str, Callable[[], object]]:
+    graph = onnx.parser.parse_model(MODEL)
+    model = pipeline.compile(graph, target="cpu")
+    ours = pipeline.InferenceSession(model)
+    peer = onnxruntime.InferenceSession(
+        graph.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
+    x = np.linspace(-1, 1, 16, dtype=np.float32)[None]
+    feeds = {"x": x}
+    return {
+        PEER: lambda: peer.run(None, feeds),
+        "model.run": lambda: model.run(feeds),
+        "InferenceSession.run": lambda: ours.run(None, feeds),
+        "model(x)": lambda: model(x),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Measure the cost of a call.")
+    parser.add_argument("--turns", type=int, default=500)
+    turns, timed = parser.parse_args().turns, calls()
+    microseconds: dict[str, list[float]] = {name: [] for name in timed}
+    for _ in range(turns):
+        for name, call in timed.items():
+            seconds = timeit.timeit(call, number=CALLS_IN_A_TURN)
+            microseconds[name].append(seconds / CALLS_IN_A_TURN * 1e6)
+    medians = {name: float(np.median(times)) for name, times in microseconds.items()}
+    for name, times in microseconds.items():
+        print(
+            f"{name:24} median {medians[name]:.2f} us, p10 {np.percentile(times, 10):.2f} us, "
+            f"{medians[name] / medians[PEER]:.2f} times onnxruntime's cost"
+        )
+    sys.exit(max(medians.values()) > medians[PEER])
+
+
+if __name__ == "__main__":
+    main()

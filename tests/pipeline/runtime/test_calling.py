@@ -1,0 +1,159 @@
+"""`model(*tensors)`, and who owns the memory that goes in and comes out."""
+
+import contextlib
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import pipeline
+from pipeline.workers import Worker
+from targets.cuda.emulator.environment import EmulatedGpu, emulator_environment
+from tests.conftest import CUDA, needs_gpu
+from tests.models import parse_model
+
+# Larger than the library, so that results are handed over and not copied.
+SIZE = 1 << 18
+WEIGHT = np.arange(SIZE, dtype="f")
+VIEWS = f"""g (float[n,{SIZE}] x, float[n,1] s) => (sum, same, flat, again, weight, built_in) {{
+    a = Add(x, w)  sum = Mul(a, s)  same = Identity(x)  flat = Flatten <axis = 0> (sum)
+    again = Identity(sum)  weight = Identity(w)  built_in = Identity(c) }}"""
+
+
+def views_model(**options):
+    return pipeline.compile(parse_model(VIEWS, w=WEIGHT, c=-WEIGHT), verify=False, **options)
+
+
+def expected(x, s):
+    total = (x + WEIGHT) * s
+    return total, x, total.reshape(1, -1), total, WEIGHT, -WEIGHT
+
+
+def placed(array, offset):
+    """A copy that starts `offset` bytes past a 64-byte boundary."""
+    memory = np.empty(array.nbytes + 128, np.uint8)
+    start = -memory.ctypes.data % 64 + offset
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+X = np.random.default_rng(0).standard_normal((2, SIZE), "f")
+S = np.float32([[2], [3]])
+
+
+@pytest.fixture(scope="module")
+def model():
+    return views_model(target="cpu")
+
+
+@pytest.fixture(scope="module")
+def negation():
+    return pipeline.compile(parse_model("g (float[n,m] x) => (y) { y = Neg(x) }"), target="cpu")
+
+
+@pytest.mark.parametrize("offset", [0, 4])
+def test_no_output_shares_memory_with_anything(model, offset):
+    x, kept = placed(X, offset), []
+    for mark in range(3):
+        outputs = model(x, S)
+        np.testing.assert_equal(outputs, expected(X, S))
+        for output in outputs:
+            output[...] = mark * 10 + len(kept)
+            kept.append((output, mark * 10 + len(kept)))
+    assert all((output == mark).all() for output, mark in kept)
+    np.testing.assert_array_equal(x, X)
+
+
+def test_an_input_can_take_an_output(model):
+    x = placed(X, 0)
+    outputs = model.run({"x": x, "s": S}, out={"sum": x})
+    np.testing.assert_equal(tuple(outputs.values()), expected(X, S))
+
+
+def test_aligned_data_is_not_copied(negation):
+    model, x = negation, placed(X, 0)
+    model(x)
+    (context,) = model._executor._idle
+    tracemalloc.start()
+    y = model(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 100
+    assert all(view.nbytes < x.nbytes for view in context.views.values())
+    np.testing.assert_array_equal(y, -X)
+
+
+@pytest.mark.parametrize("width", [4, 4096])
+def test_a_call_like_the_last_is_still_checked(negation, width):
+    x = placed(X[:, :width], 0)
+    read_only = placed(x, 0)
+    read_only.flags.writeable = False
+    row = placed(x[0], 0)
+    for form in (
+        x,
+        x[::-1],
+        np.asfortranarray(x),
+        read_only,
+        x.astype("d"),
+        row[None],
+        row[:, None],
+    ):
+        np.testing.assert_array_equal(negation(x), -x, strict=True)
+        np.testing.assert_array_equal(negation(form), -form.astype("f"), strict=True)
+    for wrong in ({"x": x.view("i")}, {"x": x[0]}, {"y": x}, {"x": x, "y": x}, {}):
+        negation(x)
+        with pytest.raises(pipeline.InputError):
+            negation.run(wrong)
+
+
+def test_the_number_of_inputs_is_checked(model):
+    with pytest.raises(pipeline.InputError, match='Give "x", "s", in that order'):
+        model(X)
+
+
+def test_torch_tensors_in_and_out(model, negation):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor(X, requires_grad=True)
+    outputs = model(x, S)
+    assert {type(output) for output in outputs} == {torch.Tensor}
+    np.testing.assert_equal([output.numpy() for output in outputs], list(expected(X, S)))
+    assert torch.equal(negation(x.T), -x.T)
+    for wrong in (x.bfloat16(), x.to("meta"), x.detach().to_sparse()):
+        with pytest.raises(pipeline.InputError, match='input "x"'):
+            negation(wrong)
+
+
+@needs_gpu
+def test_torch_tensors_stay_on_a_real_gpu():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    outputs = views_model(target="cuda")(torch.tensor(X, device="cuda"), S)
+    assert all(output.is_cuda for output in outputs)
+    np.testing.assert_equal([output.cpu().numpy() for output in outputs], list(expected(X, S)))
+
+
+def call_with_device_memory(_progress, path):
+    model, other = pipeline.load(path), pipeline.load(path, device="cuda:1")
+    executor = model._bound()
+    x = executor._uploaded(X)
+    calls = [model(x, S), model(x, 2 * S)]
+    addresses = [tensor.data_ptr() for tensor in (x, *calls[0], *calls[1], *executor._weights)]
+    assert len(set(addresses)) == len(addresses)
+    assert {tensor.__dlpack_device__() for tensor in calls[0]} == {(2, 0)}
+    with pytest.raises(pipeline.InputError, match="is on cuda:0, but the model runs on"):
+        other(x, S)
+    with pytest.raises(pipeline.InputError, match="has dtype float64"):
+        model(executor._uploaded(X.astype("d")), S)
+    with pytest.raises(pipeline.InputError, match='axis "n"'):
+        model(x, S[:1])
+    return [tuple(executor._fetched(tensor, None) for tensor in call) for call in calls]
+
+
+def test_tensors_stay_on_an_emulated_gpu(tmp_path):
+    views_model(target=CUDA).save(tmp_path / "m.tvmp")
+    job = f"{__name__}:{call_with_device_memory.__name__}"
+    with contextlib.closing(Worker(emulator_environment(EmulatedGpu(devices=2)))) as worker:
+        results = worker.call("rehearsing", job, tmp_path / "m.tvmp")
+    np.testing.assert_equal(results, [expected(X, S), expected(X, 2 * S)])

@@ -1,0 +1,111 @@
+"""A model under load: threads, processes, and long runs."""
+
+import gc
+import multiprocessing
+import pickle
+import shutil
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pipeline
+from tests.models import assert_close, parse_model, random_inputs, run_onnxruntime, small_upscaler
+
+
+def resources():
+    """Resident bytes, then the numbers of threads, open files and mappings."""
+    gc.collect()
+    own = Path("/proc/self")
+    resident = next(r for r in (own / "status").read_text().splitlines() if r.startswith("VmRSS"))
+    counts = [len(list((own / folder).iterdir())) for folder in ("task", "fd")]
+    mappings = (own / "maps").read_text().count(".tvmp")
+    return np.array([int(resident.split()[1]) * 1024, *counts, mappings])
+
+
+def assert_flat(step, times):
+    for number in range(times // 10):
+        step(number)
+    before = resources()
+    for number in range(times):
+        step(number)
+    resident, *counts = resources() - before
+    assert resident < 2**20
+    assert max(counts) <= 0
+
+
+def test_8_threads_making_1000_calls_each_get_their_own_results(cpu_artifact):
+    model = pipeline.load(cpu_artifact, threads=2)
+    sizes = np.random.default_rng(0).integers(1, 3, 8000)
+    inputs = random_inputs(model.inputs, sizes.sum())
+    batches = np.split(inputs["x"], np.cumsum(sizes)[:-1])
+
+    def calls(thread):
+        return [model(x) for x in batches[1000 * thread : 1000 * (thread + 1)]]
+
+    with ThreadPoolExecutor(8) as pool:
+        # Compared only at the end, so that an output which a later call overwrote would show.
+        results = np.concatenate([y for each in pool.map(calls, range(8)) for y in each])
+    assert_close({"y": results}, run_onnxruntime(small_upscaler(batch="batch"), inputs))
+
+
+@pytest.fixture(scope="module")
+def positives():
+    text = """g (float[n] x) => (y) <float zero = {0}>
+        { keep = Greater(x, zero)  y = Compress(x, keep) }"""
+    return pipeline.compile(parse_model(text), target="cpu")
+
+
+def test_several_models_share_a_process(cpu_artifact, positives):
+    upscaler = pipeline.load(cpu_artifact)
+    x = random_inputs(upscaler.inputs)["x"]
+    expected = upscaler(x)
+
+    def calls(_thread):
+        for _ in range(25):
+            # One that comes and goes must take nothing of the others' with it.
+            np.testing.assert_allclose(pipeline.load(cpu_artifact, threads=1)(x), expected)
+            np.testing.assert_array_equal(upscaler(x), expected)
+            np.testing.assert_array_equal(positives(x.ravel()), x[x > 0])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(calls, range(4)))
+
+
+def test_memory_is_flat_over_100_000_calls(cpu_artifact):
+    model = pipeline.load(cpu_artifact, threads=1)
+    inputs = [random_inputs(model.inputs, size) for size in (1, 1, 1, 2)]
+    assert_flat(lambda number: model.run(inputs[number % 4]), 100_000)
+
+
+def test_memory_is_flat_over_200_loads(cpu_artifact):
+    x = np.ones((64, 1, 12, 10), "f")
+    assert_flat(lambda _: pipeline.load(cpu_artifact, threads=2)(x), 200)
+
+
+def test_memory_is_bounded_when_the_output_s_size_follows_the_values(positives):
+    x = np.arange(300_000, dtype="f")
+    before = resources()[0]
+    for threshold in range(0, len(x), 1024):
+        assert len(positives(x - threshold)) == len(x) - threshold - 1
+    # Keeping a buffer of every size would take 150 times the input.
+    assert resources()[0] - before < 50 * x.nbytes
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_model_is_pickled_to_a_worker_process(cpu_artifact, tmp_path, method):
+    path = shutil.copy(cpu_artifact, tmp_path)
+    model = pipeline.load(path, threads=2)
+    inputs = random_inputs(model.inputs)
+    expected = model.run(inputs)
+    Path(path).unlink()
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+        np.testing.assert_equal(pool.submit(model.run, inputs).result(), expected)
+
+
+def test_a_pickled_copy_keeps_its_device_and_its_whole_artifact(cuda_artifact, tmp_path):
+    copy = pickle.loads(pickle.dumps(pipeline.load(cuda_artifact, device="emulator")))
+    assert copy.device == "emulator"
+    copy.save(tmp_path / "m.tvmp")
+    assert (tmp_path / "m.tvmp").read_bytes() == cuda_artifact.read_bytes()
