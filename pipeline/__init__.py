@@ -22,6 +22,8 @@ if TYPE_CHECKING:
         VerificationError,
     )
     from pipeline.exporting import export
+    from pipeline.inspection.describing import Inspection, inspect
+    from pipeline.inspection.viewer import netron
     from pipeline.loading import load
     from pipeline.measuring import EngineTiming, bench
     from pipeline.profiling import KernelProfile, Profile, profile
@@ -42,6 +44,7 @@ __all__ = [
     "Frontend",
     "InferenceSession",
     "InputError",
+    "Inspection",
     "InternalError",
     "KernelProfile",
     "MachineError",
@@ -59,7 +62,9 @@ __all__ = [
     "bench",
     "compile",
     "export",
+    "inspect",
     "load",
+    "netron",
     "profile",
     "verify",
 ]
@@ -69,6 +74,8 @@ _HOMES = {
     **{name: "pipeline.errors" for name in __all__ if name.endswith("Error")},
     **dict.fromkeys(("ExportRequest", "Exported", "Frontend"), "frontends.protocol"),
     **dict.fromkeys(("KernelProfile", "Profile", "profile"), "pipeline.profiling"),
+    **dict.fromkeys(("Inspection", "inspect"), "pipeline.inspection.describing"),
+    "netron": "pipeline.inspection.viewer",
     "TensorExpression": "frontends.custom.definitions",
     "EngineTiming": "pipeline.measuring",
     "InferenceSession": "pipeline.session",

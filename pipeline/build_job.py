@@ -12,6 +12,14 @@ from targets.build import build
 from targets.products import BuildOptions, Built
 
 
+def import_only(
+    _progress: Progress, graph: bytes, data: Path, expressions: bytes, undefined: str | None
+) -> Interface:
+    """Raises the refusals that a build would."""
+    model = onnx.ModelProto.FromString(graph)
+    return import_model(model, data, unpack_expressions(expressions), undefined)[2]
+
+
 def import_and_build(
     progress: Progress,
     graph: bytes,

@@ -50,6 +50,7 @@ class Prepared:
     definitions: Definitions
     undefined: str | None
     examples: Inputs | None
+    exported: Exported
     export_check: Verification | None = None
 
 
@@ -84,6 +85,25 @@ def _names(given: Names) -> tuple[str, ...]:
     if not all(name and isinstance(name, str) for name in names) or len({*names}) < len(names):
         raise UsageError(f"{list(names)} is not a list of names.\nGive each name once, as text.")
     return names
+
+
+def prepare_source(
+    source: Any,
+    folder: Path,
+    check: CheckOptions | None,
+    progress: Progress,
+    *,
+    frontend: str | None = None,
+    custom_ops: CustomOps | None = None,
+    input_shapes: Any = None,
+    input_names: Names = None,
+    output_names: Names = None,
+    opset: int | None = None,
+    **others: Any,
+) -> Prepared:
+    """`prepare`, from the source options as `compile` takes them."""
+    request = make_request(folder, input_shapes, input_names, output_names, opset=opset, **others)
+    return prepare(source, frontend, request, custom_ops, check, progress)
 
 
 def prepare(
@@ -167,6 +187,7 @@ def _to_reference(
         definitions=used,
         undefined=undefined_operators_message(model, definitions),
         examples=resolve_examples(specs, examples),
+        exported=exported,
     )
     if check and is_converted and not exported.run and not used:
         before = dataclasses.replace(prepared, reference=source.with_graph(given))

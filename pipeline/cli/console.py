@@ -31,7 +31,7 @@ def print_json(value: Any) -> None:
             else str(item)
         )
 
-    print(json.dumps(value, indent=2, default=plain))
+    print(json.dumps(value, indent=2, default=plain), flush=True)
 
 
 def print_error(message: str) -> None:

@@ -9,6 +9,7 @@ import typer
 
 import pipeline
 from pipeline.cli import commands, console, flags, model_commands
+from pipeline.cli.inspect_command import inspect_command
 from pipeline.cli.profile_command import profile_command
 from pipeline.errors import InternalError, MachineError, PipelineError
 
@@ -46,6 +47,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "verify": commands.verify_command,
     "bench": commands.bench_command,
     "profile": profile_command,
+    "inspect": inspect_command,
     "demo": commands.demo_command,
     "doctor": commands.doctor_command,
 }

@@ -13,7 +13,7 @@ from pipeline.runtime.verdict import Verification
 def build_report(model: Model, path: Path) -> list[str]:
     generic = sum(kernel.origin == "generic" for kernel in model.kernels)
     lines = [
-        f"Wrote {path} for {model.target} ({_size(path.stat().st_size)})",
+        f"Wrote {path} for {model.target} ({format_size(path.stat().st_size)})",
         *(f"  input    {spec}" for spec in model.inputs),
         *(f"  output   {spec}" for spec in model.outputs),
         f"  kernels  {len(model.kernels) - generic} ours, {generic} generic",
@@ -28,7 +28,7 @@ def build_report(model: Model, path: Path) -> list[str]:
 def export_report(report: ExportReport, path: Path, simplified: bool) -> list[str]:
     counts = f"{report.nodes_before} before simplification, {report.nodes_after} after"
     return [
-        f"Wrote {path} (opset {report.opset}, {_size(path.stat().st_size)})",
+        f"Wrote {path} (opset {report.opset}, {format_size(path.stat().st_size)})",
         f"  nodes    {counts if simplified else f'{report.nodes_after}, not simplified'}",
         *(f"  weights  {path.with_name(name)}" for name in report.data_files),
         *verification_report(report.verification),
@@ -68,8 +68,8 @@ def verification_report(verification: Verification) -> list[str]:
     if counts := verification.emulator_counts:
         lines.append(
             f"  {counts.launches} launches, {counts.flops / 1e9:.3g} GFLOP, "
-            f"{_size(counts.global_read_bytes)} of global and "
-            f"{_size(counts.shared_read_bytes)} of shared reads"
+            f"{format_size(counts.global_read_bytes)} of global and "
+            f"{format_size(counts.shared_read_bytes)} of shared reads"
         )
     return lines
 
@@ -102,7 +102,7 @@ def _figure(value: float | None, form: str = ".3g") -> str:
     return "-" if value is None else format(value, form)
 
 
-def _size(count: float) -> str:
+def format_size(count: float) -> str:
     for unit in ("B", "kB", "MB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"

@@ -1,0 +1,1 @@
+"""What is inside a model or an artifact."""
