@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from frontends.custom.definitions import TensorExpression
     from frontends.protocol import Exported, ExportRequest, Frontend
     from pipeline.compiling import compile
+    from pipeline.deploy.bundling import bundle
     from pipeline.errors import (
         ArtifactError,
         DeviceError,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from pipeline.loading import load
     from pipeline.measuring import EngineTiming, bench
     from pipeline.profiling import KernelProfile, Profile, profile
+    from pipeline.rebuilding import rebuild
     from pipeline.runtime.model import Model
     from pipeline.runtime.signature import TensorSpec
     from pipeline.runtime.verdict import OutputComparison, Verification
@@ -60,12 +62,14 @@ __all__ = [
     "Verification",
     "VerificationError",
     "bench",
+    "bundle",
     "compile",
     "export",
     "inspect",
     "load",
     "netron",
     "profile",
+    "rebuild",
     "verify",
 ]
 
@@ -84,9 +88,11 @@ _HOMES = {
     "TensorSpec": "pipeline.runtime.signature",
     "Verification": "pipeline.runtime.verdict",
     "bench": "pipeline.measuring",
+    "bundle": "pipeline.deploy.bundling",
     "compile": "pipeline.compiling",
     "export": "pipeline.exporting",
     "load": "pipeline.loading",
+    "rebuild": "pipeline.rebuilding",
     "verify": "pipeline.verification.checking",
 }
 

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import pipeline
-from pipeline.cli import commands, console, flags, model_commands
+from pipeline.cli import commands, console, deploy_commands, flags, model_commands
 from pipeline.cli.inspect_command import inspect_command
 from pipeline.cli.profile_command import profile_command
 from pipeline.errors import InternalError, MachineError, PipelineError
@@ -48,6 +48,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "bench": commands.bench_command,
     "profile": profile_command,
     "inspect": inspect_command,
+    "bundle": deploy_commands.bundle_command,
+    "rebuild": deploy_commands.rebuild_command,
     "demo": commands.demo_command,
     "doctor": commands.doctor_command,
 }

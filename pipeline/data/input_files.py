@@ -1,6 +1,5 @@
 """Inputs as users give them: arrays by name or in order, or files named by `--inputs`."""
 
-import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from pipeline.data.pictures import Normalization, picture_as_input, read_picture, takes_luma
 from pipeline.errors import InputError
+from pipeline.runtime.array_files import by_name, read_numpy
 from pipeline.runtime.signature import TensorSpec, checked_inputs, quoted
 
 
@@ -39,7 +39,7 @@ class InputFiles:
             name, path = (name, Path(file)) if file else ("", Path(name))
             if not _is_numpy(path):
                 continue
-            content = _read_numpy(path.expanduser())
+            content = read_numpy(path.expanduser())
             if not isinstance(content, dict):
                 content = {name or "arr_0": content}
             if name:
@@ -62,7 +62,7 @@ class InputFiles:
         if not _is_numpy(path):
             spec = spec or _only_input(specs, path)
             return {spec.name: picture_as_input(read_picture(path), spec, self.normalization)}
-        content = _read_numpy(path)
+        content = read_numpy(path)
         if not isinstance(content, dict):
             return {(spec or _only_input(specs, path)).name: content}
         if spec is not None:
@@ -71,11 +71,7 @@ class InputFiles:
                     f'{path} has no array "{spec.name}".\nIt has {quoted([*content])}.'
                 )
             return {spec.name: content.get(spec.name, next(iter(content.values())))}
-        # np.savez(file, a, b) names its arrays arr_0, arr_1.
-        positions = [f"arr_{i}" for i in range(len(specs))]
-        if sorted(content) == sorted(positions) and not any(s.name in content for s in specs):
-            return {s.name: content[key] for s, key in zip(specs, positions, strict=True)}
-        return content
+        return by_name(specs, content)
 
 
 Examples = Mapping[str, ArrayLike] | Sequence[ArrayLike] | np.ndarray | InputFiles
@@ -125,21 +121,3 @@ def _only_input(specs: Sequence[TensorSpec], path: Path) -> TensorSpec:
 
 def _is_numpy(path: Path) -> bool:
     return path.suffix.lower() in (".npy", ".npz")
-
-
-def _read_numpy(path: Path) -> np.ndarray | dict[str, np.ndarray]:
-    try:
-        content = np.load(path, allow_pickle=False)
-        if isinstance(content, np.ndarray):
-            return content
-        with content:
-            return dict(content)
-    except OSError as error:
-        raise InputError(
-            f"cannot read {path}: {error.strerror or error}.\nCheck the path."
-        ) from error
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(
-            f"{path} is damaged, or does not hold plain arrays.\n"
-            "Save it again with numpy.save or numpy.savez."
-        ) from error

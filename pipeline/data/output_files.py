@@ -1,6 +1,5 @@
 """Write a model's outputs in the form that the file's suffix asks for."""
 
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +7,7 @@ from PIL import Image
 
 from pipeline.data.pictures import Normalization, output_as_picture
 from pipeline.errors import UsageError
+from pipeline.runtime.array_files import write_npz
 from pipeline.runtime.files import replacing
 from pipeline.runtime.signature import quoted
 
@@ -40,11 +40,7 @@ def write_outputs(
         if suffix == ".npy":
             np.save(file, first)
         elif suffix == ".npz":
-            # np.savez takes names as keywords, and an output may well be called "file".
-            with zipfile.ZipFile(file, "w") as archive:
-                for key, array in outputs.items():
-                    with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, array)
+            write_npz(file, outputs)
         else:
             picture = output_as_picture(name, first, normalization, luma_source)
             kind = Image.registered_extensions()[suffix]

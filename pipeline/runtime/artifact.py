@@ -119,6 +119,9 @@ def read_artifact(path: Path) -> Artifact:
         raise ArtifactError(f"cannot read {path}: {error.strerror}.\nCheck the path.") from error
     try:
         with file, zipfile.ZipFile(file) as archive:
+            methods = {entry.compress_type for entry in archive.infolist()}
+            if not methods <= {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
+                raise ValueError("a member is compressed in an unknown way")
             description = json.loads(archive.read(MANIFEST))
             _check_version(path, description["format_version"])
             members = _members(path, archive, file, description["sha256"])

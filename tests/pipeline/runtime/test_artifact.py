@@ -1,55 +1,15 @@
-import hashlib
-import json
-import struct
 import subprocess
 import sys
 import zipfile
 
 import numpy as np
-import onnx
 import pytest
 
 import pipeline
+from pipeline.runtime.artifact import read_artifact
 from pipeline.runtime.files import replacing
-from tests.models import random_inputs, small_upscaler
-
-
-def repacked(source, destination, edit=None, compression=zipfile.ZIP_STORED):
-    with zipfile.ZipFile(source) as old, zipfile.ZipFile(destination, "w", compression) as new:
-        manifest = json.loads(old.read("manifest.json"))
-        if edit:
-            edit(manifest)
-        for name in old.namelist():
-            new.writestr(name, json.dumps(manifest) if name == "manifest.json" else old.read(name))
-    return destination
-
-
-def data_offset(path, name):
-    start = zipfile.ZipFile(path).getinfo(name).header_offset
-    return start + 30 + sum(struct.unpack_from("<HH", path.read_bytes(), start + 26))
-
-
-def test_format_version_1(cpu_artifact, tmp_path):
-    archive = zipfile.ZipFile(cpu_artifact)
-    members = ["library.so", "weights.bin", "source/model.onnx", "source/model.data"]
-    assert archive.namelist() == ["manifest.json", *members]
-    assert {entry.compress_type for entry in archive.infolist()} == {zipfile.ZIP_STORED}
-    manifest = json.loads(archive.read("manifest.json"))
-    assert list(manifest) == [
-        "format_version", "inputs", "outputs", "target", "options", "versions", "kernels", "weights",
-        "verification", "sha256",
-    ]  # fmt: skip
-    assert manifest["format_version"] == 1
-    assert manifest["inputs"] == [{"name": "x", "dtype": "float32", "shape": ["batch", 1, 12, 10]}]
-    assert manifest["verification"]["status"] == "passed"
-    assert manifest["sha256"] == {m: hashlib.sha256(archive.read(m)).hexdigest() for m in members}
-    assert data_offset(cpu_artifact, "weights.bin") % 4096 == 0
-    assert {weight["offset"] % 64 for weight in manifest["weights"]} == {0}
-    archive.extractall(tmp_path)
-    source = onnx.load(tmp_path / "source/model.onnx")
-    for tensor in source.graph.initializer:
-        tensor.ClearField("data_location")
-    assert source == small_upscaler(batch="batch")
+from tests.artifacts import MEMBERS, damaged, repacked, structure_offsets
+from tests.models import random_inputs
 
 
 def test_saving_a_loaded_model_over_its_own_file_changes_nothing(cuda_artifact, tmp_path):
@@ -69,16 +29,25 @@ def test_a_repacked_artifact_with_new_keys_still_runs(cpu_artifact, tmp_path, co
     np.testing.assert_equal(copy.run(inputs), original.run(inputs))
 
 
-@pytest.mark.parametrize(
-    "member",
-    ["manifest.json", "library.so", "weights.bin", "source/model.onnx", "source/model.data"],
-)
+@pytest.mark.parametrize("member", MEMBERS)
 def test_a_damaged_member_is_refused(cpu_artifact, tmp_path, member):
-    content = bytearray(cpu_artifact.read_bytes())
-    content[data_offset(cpu_artifact, member) + 100] ^= 1
-    (tmp_path / "m.tvmp").write_bytes(content)
     with pytest.raises(pipeline.ArtifactError, match=f"damaged.*{member}"):
-        pipeline.load(tmp_path / "m.tvmp")
+        pipeline.load(damaged(cpu_artifact, tmp_path / "m.tvmp", member))
+
+
+@pytest.mark.parametrize("bits", [0x08, 0x0E, 0x81])
+def test_a_damaged_header_is_refused_or_does_no_harm(cpu_artifact, tmp_path, bits):
+    original, refused = read_artifact(cpu_artifact), 0
+    for offset in structure_offsets(cpu_artifact):
+        content = bytearray(cpu_artifact.read_bytes())
+        content[offset] ^= bits
+        (path := tmp_path / f"{offset}.tvmp").write_bytes(content)
+        try:
+            assert read_artifact(path) == original
+        except pipeline.ArtifactError:
+            refused += 1
+        path.unlink()
+    assert refused > 100
 
 
 @pytest.mark.parametrize("length", [0, 5000, -1])

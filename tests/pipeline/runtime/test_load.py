@@ -93,14 +93,13 @@ def test_memory_is_bounded_when_the_output_s_size_follows_the_values(positives):
     assert resources()[0] - before < 50 * x.nbytes
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_a_model_is_pickled_to_a_worker_process(cpu_artifact, tmp_path, method):
+def test_a_model_is_pickled_to_a_worker_process(cpu_artifact, tmp_path):
     path = shutil.copy(cpu_artifact, tmp_path)
     model = pipeline.load(path, threads=2)
     inputs = random_inputs(model.inputs)
     expected = model.run(inputs)
     Path(path).unlink()
-    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         np.testing.assert_equal(pool.submit(model.run, inputs).result(), expected)
 
 

@@ -1,0 +1,1 @@
+"""Write a bundle. `run.py`, `CMakeLists.txt` and `cpp/` are copied into it as they are."""

@@ -1,0 +1,132 @@
+// What running needs of an artifact's manifest. See the manual's page on the artifact.
+//
+// This and libraries.h are parts of model.cc, so that TVM's headers are compiled only once.
+
+#pragma once
+
+#include <tvm/ffi/extra/json.h>
+
+#include "archive.h"
+#include "checksums.h"
+#include "tvmp.h"
+
+namespace tvmp {
+
+constexpr int kFormatVersion = 1;
+constexpr char kTvmSeries[] = "0.27";
+
+struct Weight {
+  std::string dtype;
+  std::vector<int64_t> shape;
+  size_t offset;
+};
+
+struct Manifest {
+  std::vector<TensorSpec> inputs, outputs;
+  std::vector<Weight> weights;
+  bool draws = false;
+  std::string kind, machine, library_checksum;
+  std::vector<std::string> cpu_features;
+  std::vector<int64_t> architectures;
+};
+
+namespace json {
+
+using tvm::ffi::json::Array;
+using tvm::ffi::json::Object;
+using tvm::ffi::json::Value;
+
+inline Value At(const Value& object, const char* key) {
+  return object.cast<Object>().at(tvm::ffi::String(key));
+}
+
+inline Value At(const Value& object, const char* key, const Value& otherwise) {
+  return object.cast<Object>().Get(tvm::ffi::String(key)).value_or(otherwise);
+}
+
+template <typename T>
+std::vector<T> ListOf(const Value& array) {
+  std::vector<T> items;
+  for (const Value& item : array.cast<Array>()) items.push_back(item.cast<T>());
+  return items;
+}
+
+inline std::string Text(const Value& value) { return value.cast<std::string>(); }
+
+}  // namespace json
+
+inline std::vector<TensorSpec> ReadSpecs(const json::Value& list) {
+  std::vector<TensorSpec> specs;
+  for (const json::Value& entry : list.cast<json::Array>()) {
+    TensorSpec spec{json::Text(json::At(entry, "name")), json::Text(json::At(entry, "dtype")), {}};
+    for (const json::Value& size : json::At(entry, "shape").cast<json::Array>()) {
+      const auto fixed = size.as<int64_t>();
+      spec.shape.push_back(fixed ? Axis{*fixed, ""} : Axis{-1, json::Text(size)});
+    }
+    specs.push_back(spec);
+  }
+  return specs;
+}
+
+inline void CheckVersions(const json::Value& root) {
+  const int64_t format = json::At(root, "format_version").cast<int64_t>();
+  if (format > kFormatVersion) {
+    throw ArtifactError("the artifact has format version " + std::to_string(format) +
+                        ", and this code reads up to " + std::to_string(kFormatVersion) +
+                        ".\nBundle it with the release that compiled it.");
+  }
+  const std::string built_with =
+      json::Text(json::At(json::At(root, "versions"), "apache-tvm", "unknown"));
+  if (built_with != "unknown" && (built_with + '.').rfind(std::string(kTvmSeries) + '.', 0) != 0) {
+    throw ArtifactError("the model was built with TVM " + built_with + ", and this code runs " +
+                        kTvmSeries + ".\nRun `tvm-pipeline rebuild` on the artifact.");
+  }
+}
+
+inline void CheckMembers(const Archive& archive, const json::Value& checksums) {
+  for (const char* needed : {"library.so", "weights.bin"}) json::At(checksums, needed);
+  for (const auto& [name, checksum] : checksums.cast<json::Object>()) {
+    if (Sha256(archive.Find(json::Text(name)).content) != json::Text(checksum)) {
+      archive.RefuseAsDamaged(json::Text(name) + " does not match its checksum");
+    }
+  }
+}
+
+// Checks every member of the archive, and loads no code.
+inline Manifest ReadManifest(const Archive& archive) try {
+  const auto& [text, crc] = archive.Find("manifest.json");
+  if (Crc32(text) != crc) archive.RefuseAsDamaged("manifest.json does not match its checksum");
+  const json::Value root = tvm::ffi::json::Parse(std::string(text));
+  CheckVersions(root);
+  CheckMembers(archive, json::At(root, "sha256"));
+
+  Manifest manifest;
+  const json::Value target = json::At(root, "target");
+  manifest.inputs = ReadSpecs(json::At(root, "inputs"));
+  manifest.outputs = ReadSpecs(json::At(root, "outputs"));
+  manifest.draws = json::At(root, "draws", false).cast<bool>();
+  manifest.kind = json::Text(json::At(target, "kind"));
+  manifest.machine = json::Text(json::At(target, "machine"));
+  manifest.cpu_features = json::ListOf<std::string>(json::At(target, "cpu_features"));
+  manifest.architectures = json::ListOf<int64_t>(json::At(target, "architectures"));
+  manifest.library_checksum = json::Text(json::At(json::At(root, "sha256"), "library.so"));
+  const size_t available = archive.Find("weights.bin").content.size();
+  for (const json::Value& entry : json::At(root, "weights").cast<json::Array>()) {
+    const Weight weight{json::Text(json::At(entry, "dtype")),
+                        json::ListOf<int64_t>(json::At(entry, "shape")),
+                        static_cast<size_t>(json::At(entry, "offset").cast<int64_t>())};
+    const size_t bytes = ByteSize(weight.dtype, weight.shape);
+    if (bytes > 0 && (weight.offset > available || bytes > available - weight.offset)) {
+      archive.RefuseAsDamaged("a weight lies outside weights.bin");
+    }
+    manifest.weights.push_back(weight);
+  }
+  if (manifest.kind != "cpu" && (manifest.kind != "cuda" || manifest.architectures.empty())) {
+    archive.RefuseAsDamaged("its target is unknown");
+  }
+  return manifest;
+} catch (const tvm::ffi::Error& error) {
+  archive.RefuseAsDamaged("manifest.json is not as expected (" + error.message() + ")");
+}
+
+}  // namespace tvmp

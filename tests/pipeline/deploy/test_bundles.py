@@ -1,0 +1,264 @@
+"""The deployment page's commands, and the bundle and the C++ programs that they make."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pipeline
+from targets.cuda.emulator.environment import EmulatedGpu, emulator_environment
+from targets.toolchain import run_compiler
+from tests.artifacts import MEMBERS, damaged, repacked, structure_offsets
+from tests.commands import tvm_pipeline
+from tests.conftest import HAS_GPU, needs_gpu
+from tests.manual import examples_of
+from tests.models import assert_close, parse_model, run_onnxruntime, small_upscaler
+
+X = np.random.default_rng(0).standard_normal((3, 1, 12, 10), "f")
+GPUS = ["emulator", pytest.param("cuda:0", marks=needs_gpu)]
+
+
+def expected(x=X):
+    return run_onnxruntime(small_upscaler(batch="batch"), {"x": x})
+
+
+def execute(*command, exits=0, **options):
+    done = subprocess.run(
+        [*map(str, command)], capture_output=True, text=True, timeout=600, **options
+    )
+    assert done.returncode == exits, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def environment_for(device):
+    return emulator_environment(EmulatedGpu(checked=True)) if device == "emulator" else {}
+
+
+def page_code(language):
+    return "".join(e.code for e in examples_of("deployment.md") if e.language == language)
+
+
+@pytest.fixture(scope="module")
+def site(cpu_artifact, tmp_path_factory):
+    """A folder in which the page's commands have run."""
+    folder = tmp_path_factory.mktemp("a site")
+    shutil.copy(cpu_artifact, folder / "model.tvmp")
+    np.savez(folder / "in.npz", x=X)
+    np.save(folder / "x.npy", X)
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | {"PATH": path}
+    environment["PIP_COMPILE"] = "0"  # Most of numpy's bytecode would never be used.
+    log = execute("bash", "-ec", page_code("sh"), cwd=folder, env=environment)
+    (folder / "log").write_text(log)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def cuda_bundle(site, cuda_artifact):
+    folder = pipeline.bundle(cuda_artifact, site / "cuda")
+    # The sources are the same, and the program finds the libraries of whichever bundle it is in.
+    (folder / "build").mkdir()
+    shutil.copy(site / "service/build/example", folder / "build")
+    return folder
+
+
+def example(site, model, *arguments, exits=0):
+    """With an empty environment, and so with no Python to be found."""
+    return execute(site / "service/build/example", model, *arguments, exits=exits, env={})
+
+
+def linked(site, source, program):
+    bundle = site / "service"
+    libraries = [bundle / "build/libtvmp.a", bundle / "lib/libtvm_ffi.so", "-pthread", "-ldl"]
+    flags = ["-std=c++17", f"-I{bundle}/cpp/include", f"-Wl,-rpath,{bundle}/lib"]
+    run_compiler([*flags, "-xc++", "-", "-xnone", *libraries, "-o", program], source)
+    return program
+
+
+def test_a_bundle_matches_onnxruntime_with_only_its_requirements(site):
+    assert_close(dict(np.load(site / "out.npz")), expected())
+    installed = {path.name.split("-")[0] for path in site.glob("env/lib/*/*/*.dist-info")}
+    assert installed - {"pip", "setuptools"} == {"apache_tvm_ffi", "numpy", "typing_extensions"}
+
+
+def test_the_page_s_python_runs_on_the_bundle_alone(site, cuda_bundle):
+    program = f"""{page_code("python")}
+np.savez("page.npz", y=y, same=same)
+for call in (lambda: pipeline.InferenceSession("x.npy"),
+             lambda: pipeline.load("cuda/model.tvmp", device="emulator").device):
+    try:
+        call()
+    except pipeline.PipelineError as error:
+        print(error)
+"""
+    log = execute(site / "env/bin/python", "-c", program, cwd=site, env={"PYTHONPATH": "service"})
+    assert_close(dict(np.load(site / "page.npz")), dict.fromkeys(["y", "same"], expected()["y"]))
+    assert "the compiler is not installed" in log
+    assert "the emulator is not part of a bundle" in log
+
+
+def test_the_cpp_example_lists_runs_times_and_matches_onnxruntime(site):
+    assert_close({"y": np.load(site / "y.npy")}, expected())
+    listing = 'input  "x" float32[batch, 1, 12, 10]\noutput "y" float32[batch, 1, 24, 20]\n'
+    assert f"{listing}ran on cpu\nmedian " in (site / "log").read_text()
+
+
+def test_the_page_s_cpp_runs(site):
+    printed = execute(linked(site, page_code("cpp"), site / "page"), cwd=site, env={})
+    assert float(printed) == pytest.approx(expected(np.full_like(X, 0.5))["y"].flat[0], rel=1e-4)
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_a_cuda_bundle_matches_onnxruntime_from_python_and_cpp(site, cuda_bundle, device):
+    options = {"cwd": site, "env": environment_for(device)}
+    command = [cuda_bundle / "run.py", "--inputs", "in.npz", "-o", "gpu.npz"]
+    assert f"Ran on {device}" in execute(site / "env/bin/python", *command, **options)
+    assert_close(dict(np.load(site / "gpu.npz")), expected())
+    command = ["cuda/model.tvmp", "--device", "cuda:0", "--input", "x.npy", "--output", "gpu.npy"]
+    assert f"ran on {device}" in execute("cuda/build/example", *command, "--runs", 1, **options)
+    assert_close({"y": np.load(site / "gpu.npy")}, expected())
+
+
+def test_a_bundle_is_small_and_has_licences_and_no_source(site, cuda_bundle):
+    archive = zipfile.ZipFile(cuda_bundle / "model.tvmp")
+    assert archive.namelist() == MEMBERS[:3]
+    size = sum(path.stat().st_size for path in cuda_bundle.rglob("*") if path.is_file())
+    assert size - archive.getinfo("weights.bin").file_size < 15e6
+    licensed = {path.parent.name for path in cuda_bundle.glob("licenses/*/*")}
+    assert licensed == {"apache-tvm", "apache-tvm-ffi", "libbacktrace", "nvidia-cuda-runtime"}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "device", "complaint"),
+    [
+        (EmulatedGpu(driver_version=12040), "auto", "driver is too old"),
+        (EmulatedGpu(architecture=75), "cuda", "--target cuda:sm_75"),
+        (EmulatedGpu(devices=2), "cuda:2", "no cuda:2"),
+        (EmulatedGpu(memory_bytes=100), "cuda", "out of memory"),
+        pytest.param(
+            None, "auto", "no NVIDIA driver", marks=pytest.mark.skipif(HAS_GPU, reason="has a GPU")
+        ),
+    ],
+)
+def test_cpp_says_why_a_gpu_cannot_run_the_model(cuda_bundle, gpu, device, complaint):
+    options = {"cwd": cuda_bundle, "env": emulator_environment(gpu) if gpu else {}, "exits": 3}
+    assert complaint in execute("build/example", "model.tvmp", "--device", device, **options)
+
+
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+def test_cpp_draws_as_python_does_and_reports_the_model_s_checks(
+    site, cuda_bundle, device, tmp_path
+):
+    graph = parse_model("""g (float[n] x, int64[2] sizes) => (y, noise, positive) <float zero = {0}>
+        { a = Neg(x)  [fold] y = Reshape(a, sizes)  noise = RandomUniformLike(x)
+          positive = Greater(x, zero) }""")
+    graph.graph.output[2].name = graph.graph.node[3].output[0] = 'größer "0" 😀'
+    target = "cpu" if device == "cpu" else "cuda:sm_75"
+    model = pipeline.compile(graph, target=target, device=device, verify=False, seed=7)
+    model.save(tmp_path / "m.tvmp")
+    x = X.ravel()[:6]
+    for name, array in {"x": x, "good": [2, 3], "bad": [2, 4]}.items():
+        np.save(tmp_path / name, array)
+    command = [cuda_bundle / "build/example", "m.tvmp", "--seed", 7, "--input", "x.npy", "--input"]
+    options = {"cwd": tmp_path, "env": environment_for(device)}
+    files = [word for i in range(3) for word in ("--output", f"{i}.npy")]
+    assert 'größer "0" 😀' in execute(*command, "good.npy", *files, **options)
+    outputs = [np.load(tmp_path / f"{i}.npy") for i in range(3)]
+    np.testing.assert_equal(outputs, [-x.reshape(2, 3), model(x, [2, 3])[1], x > 0])
+    log = execute(*command, "bad.npy", exits=2, **options)
+    assert 'error: the inputs do not suit node "fold" (Reshape)' in log
+    assert "check>" not in log
+    if device == "cpu":
+        source = Path(__file__).with_name("threads.cc").read_text()
+        assert (
+            execute(linked(site, source, tmp_path / "threads"), tmp_path / "m.tvmp") == "7920 80\n"
+        )
+
+
+@pytest.mark.parametrize("member", MEMBERS)
+def test_cpp_refuses_a_damaged_member(site, cpu_artifact, tmp_path, member):
+    path = damaged(cpu_artifact, tmp_path / "m.tvmp", member)
+    assert f"{member} does not match its checksum" in example(site, path, exits=2)
+
+
+@pytest.mark.parametrize("length", [0, 10, 5000, -1])
+def test_cpp_refuses_a_truncated_artifact(site, cpu_artifact, tmp_path, length):
+    (path := tmp_path / "m.tvmp").write_bytes(cpu_artifact.read_bytes()[:length])
+    assert "is damaged" in example(site, path, exits=2)
+
+
+def test_cpp_never_misreads_a_damaged_header(site, tmp_path):
+    original, path, y = site / "service/model.tvmp", tmp_path / "m.tvmp", tmp_path / "y.npy"
+    command = [site / "service/build/example", path, "--input", site / "x.npy", "--output", y]
+    codes = set()
+    for offset in structure_offsets(original)[::5]:
+        content = bytearray(original.read_bytes())
+        content[offset] ^= 0x81
+        path.write_bytes(content)
+        code = subprocess.run([*command, "--runs", "0"], capture_output=True).returncode
+        assert code == 2 or y.read_bytes() == (site / "y.npy").read_bytes()
+        codes.add(code)
+        y.unlink(missing_ok=True)
+    assert codes == {0, 2}
+
+
+@pytest.mark.parametrize(
+    ("edit", "code", "complaint"),
+    [
+        (lambda m: m.update(format_version=2), 2, "format version 2"),
+        (lambda m: m["versions"].update({"apache-tvm": "0.270"}), 2, "tvm-pipeline rebuild"),
+        (lambda m: m["target"].update(machine="s390x"), 3, "built for s390x"),
+        (lambda m: m["target"].update(cpu_features=["avx9000"]), 3, "lacks avx9000"),
+        (lambda m: m["weights"][0].update(offset=1 << 40), 2, "outside weights.bin"),
+        (lambda m: m["sha256"].pop("weights.bin"), 2, "is damaged"),
+        (lambda m: m.pop("inputs"), 2, "is damaged"),
+    ],
+)
+def test_cpp_refuses_another_release_s_or_machine_s_artifact(
+    site, cpu_artifact, tmp_path, edit, code, complaint
+):
+    assert complaint in example(site, repacked(cpu_artifact, tmp_path / "m.tvmp", edit), exits=code)
+
+
+def test_cpp_runs_a_repacked_artifact_with_new_keys(site, cpu_artifact, tmp_path, monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 100)  # Laid out as one of over 4 GB is.
+    path = repacked(cpu_artifact, tmp_path / "m.tvmp", lambda m: m.update(later=float("inf")))
+    example(site, path, "--input", site / "x.npy", "--output", tmp_path / "y.npy")
+    assert_close({"y": np.load(tmp_path / "y.npy")}, expected())
+
+
+@pytest.mark.parametrize("x", [X.astype("d"), X[0], X[:, :, :5]])
+def test_both_programs_refuse_inputs_that_do_not_fit(site, tmp_path, x):
+    np.save(path := tmp_path / "x.npy", x)
+    assert "does not fit" in example(site, site / "model.tvmp", "--input", path, exits=2)
+    np.save(path, x.astype("i"))
+    log = execute(site / "env/bin/python", site / "service/run.py", "--inputs", path, exits=2)
+    assert log.startswith('error: input "x" has dtype int32')
+
+
+def test_a_bundle_replaces_only_an_earlier_bundle(cpu_artifact, cuda_artifact, tmp_path):
+    (own := tmp_path / "run.py").write_text("mine")
+    assert (
+        "would be replaced" in tvm_pipeline("bundle", cpu_artifact, "-o", tmp_path, exits=2).stderr
+    )
+    own = own.rename(tmp_path / "mine.py")
+    for artifact in (cpu_artifact, cuda_artifact):
+        pipeline.bundle(artifact, tmp_path)
+    assert pipeline.load(tmp_path / "model.tvmp").target.startswith("cuda")
+    assert (own.read_text(), list(tmp_path.glob(".*"))) == ("mine", [])
+    with pytest.raises(pipeline.UsageError, match="would destroy"):
+        pipeline.bundle(tmp_path / "model.tvmp", tmp_path)
+
+
+def test_an_artifact_for_another_platform_is_not_bundled(cpu_artifact, tmp_path):
+    path = repacked(
+        cpu_artifact, tmp_path / "m.tvmp", lambda m: m["target"].update(machine="s390x")
+    )
+    with pytest.raises(pipeline.DeviceError, match="built for s390x"):
+        pipeline.bundle(path, tmp_path / "bundle")
+    assert list(tmp_path.iterdir()) == [path]
