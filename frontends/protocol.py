@@ -1,6 +1,7 @@
 """What a frontend is asked, and what it answers. The built-in ones and plug-ins are alike."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,6 +10,8 @@ import numpy as np
 import onnx
 
 from pipeline.errors import UsageError
+
+Run = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,19 @@ class Exported:
     `run` gives the outputs of `framework` itself, in the graph's order, for arrays by input name.
     `examples` are the user's, by those names. `caveat` says why `run` may round differently.
     `alternative` exports in another way, should this graph not match `run`.
+    `trace` is like `run`, but gives every tensor made on the way, in order. `timing` takes a number
+    of threads, and lends a `run` that has no overhead of ours. `device` is where these run.
     """
 
     model: onnx.ModelProto | Path
-    run: Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]] | None = None
+    run: Run | None = None
     framework: str = "the framework"
     examples: dict[str, np.ndarray] | None = None
     caveat: str | None = None
     alternative: "Callable[[], Exported] | None" = None
+    trace: Run | None = None
+    timing: Callable[[int], AbstractContextManager[Run]] | None = None
+    device: str | None = None
 
 
 class Frontend(Protocol):

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from pipeline.runtime.signature import TensorSpec
     from pipeline.runtime.verdict import OutputComparison, Verification
     from pipeline.session import InferenceSession
-    from pipeline.verification.checking import verify
+    from pipeline.verification.verifying import verify
 
 __all__ = [
     "ArtifactError",
@@ -93,7 +93,7 @@ _HOMES = {
     "export": "pipeline.exporting",
     "load": "pipeline.loading",
     "rebuild": "pipeline.rebuilding",
-    "verify": "pipeline.verification.checking",
+    "verify": "pipeline.verification.verifying",
 }
 
 

@@ -1,34 +1,40 @@
-"""Time a model beside onnxruntime.
+"""Time a model beside its references.
 
 Two engines in one process disturb each other's threads, so each has its own. They take turns, so
-that a change in the machine's load falls on both.
+that a change in the machine's load falls on all.
 """
 
 import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from frontends.custom.undefined import undefined_nodes
-from frontends.storage import StoredModel
 from pipeline.data.input_files import Examples, resolve_examples
 from pipeline.defaults import BENCH_SECONDS
 from pipeline.errors import DeviceError, UsageError
-from pipeline.loading import ModelOrPath, artifact_from, load
+from pipeline.loading import ModelOrPath, artifact_from
 from pipeline.progress import Progress, silent
+from pipeline.references.choosing import (
+    ONNXRUNTIME,
+    listed_references,
+    loading_options,
+    open_reference,
+)
+from pipeline.references.engine import Engine, Setting
+from pipeline.references.in_worker import onnxruntime_engine, our_engine
 from pipeline.runtime.artifact import Artifact, write_artifact
 from pipeline.runtime.devices import DeviceChoice
 from pipeline.runtime.gpus import choose_gpu, query_driver
 from pipeline.runtime.host import default_threads
 from pipeline.runtime.model import check_seed
-from pipeline.verification.reference import fastest_session, stored_reference
+from pipeline.verification.reference import stored_reference
 from pipeline.verification.sampling import Inputs, sample_inputs
-from pipeline.workers import Worker
 
 ROUNDS = 10
 # Time for the last engine's threads to stop spinning.
@@ -37,28 +43,40 @@ SETTLING_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class EngineTiming:
-    """Whole calls, from numpy inputs to numpy outputs. An item is one entry of the batch."""
+    """Whole calls, from numpy inputs to numpy outputs. An item is one entry of the batch.
+
+    `device` and `threads` are None where the engine chose them itself. `mse` is over all outputs,
+    against those of `mse_against`; it is None if their shapes, NaNs or infinities differ.
+    """
 
     name: str
-    device: str
-    threads: int
+    device: str | None
+    threads: int | None
     runs: int
     median_ms: float
     p90_ms: float
     items_per_second: float
+    mse: float | None = None
+    mse_against: str | None = None
+    note: str | None = None
 
 
 def bench(
     model: ModelOrPath,
     *,
     inputs: Examples | None = None,
+    reference: Any = None,
     device: str = "auto",
     threads: int | None = None,
     seconds: float = BENCH_SECONDS,
     seed: int = 0,
+    model_code: Any = None,
+    model_args: Any = None,
+    signature: str | None = None,
+    trust_pickle: bool = False,
     progress: Progress | None = None,
 ) -> list[EngineTiming]:
-    """Ours first, then onnxruntime's on as many threads. Each is timed for about `seconds`."""
+    """Ours first, then each reference's, by default onnxruntime's. Each takes about `seconds`."""
     progress = progress or silent
     choice, artifact = DeviceChoice.parse(device, threads), artifact_from(model)
     check_seed(seed)
@@ -66,38 +84,60 @@ def bench(
         raise UsageError(f"cannot time for {seconds} seconds.\nGive a positive number.")
     gpu_index = _gpu_to_time(artifact, choice)
     threads = choice.threads or default_threads()
+    references = listed_references(reference)
+    loading = loading_options(
+        references, model_code=model_code, model_args=model_args, signature=signature,
+        trust_pickle=trust_pickle,
+    )  # fmt: skip
 
     progress("loading the engines")
     with contextlib.ExitStack() as stack:
-        reference, specs = stack.enter_context(stored_reference(artifact)), artifact.manifest.inputs
-        feeds = resolve_examples(specs, inputs) or next(sample_inputs(reference.model, specs, seed))
-        path = reference.folder / "model.tvmp"
+        graph, specs = stack.enter_context(stored_reference(artifact)), artifact.manifest.inputs
+        feeds = resolve_examples(specs, inputs) or next(sample_inputs(graph.model, specs, seed))
+        setting = Setting(graph, feeds, inputs is not None, threads, gpu_index, loading)
+        path = graph.folder / "model.tvmp"
         write_artifact(dataclasses.replace(artifact, source=None), path)
-        starts = {
-            "tvm-pipeline": ("start_ours", path, device),
-            "onnxruntime": ("start_onnxruntime", reference, gpu_index),
-        }
-        if undefined_nodes(reference.model, {}):  # Only we have code for a tensor expression.
-            del starts["onnxruntime"]
-        workers = {name: stack.enter_context(contextlib.closing(Worker())) for name in starts}
-        devices = {
-            name: workers[name].call(
-                f"loading {name}", f"{__name__}:{job}", *arguments, threads, feeds
-            )
-            for name, (job, *arguments) in starts.items()
-        }
-        progress(f"timing on {threads} thread{'s' * (threads > 1)}")
-        times: dict[str, list[float]] = {name: [] for name in workers}
-        for _ in range(ROUNDS):
-            for name, worker in workers.items():
-                time.sleep(SETTLING_SECONDS)
-                times[name] += worker.call(
-                    f"timing {name}", f"{__name__}:time_turn", seconds / ROUNDS
-                )
+        engines = [stack.enter_context(our_engine(path, device, setting))]
+        engines += (stack.enter_context(open_reference(each, setting)) for each in references)
+        # Only we have code for a tensor expression.
+        if not references and not undefined_nodes(graph.model, {}):
+            engines.append(stack.enter_context(onnxruntime_engine(ONNXRUNTIME, gpu_index, setting)))
+        timings = _side_by_side(engines, setting, seconds, progress)
+    return timings
 
-    first = next(iter(feeds.values()), np.empty(()))
-    items = first.shape[0] if first.ndim > 1 else 1
-    return [_summary(name, devices[name], threads, times[name], items) for name in times]
+
+def _side_by_side(
+    engines: list[Engine], setting: Setting, seconds: float, progress: Progress
+) -> list[EngineTiming]:
+    saved = [engine for engine in engines if engine.time is None]
+    if len(saved) > 1:
+        raise UsageError("bench measures errors against one file of outputs.\nGive only one.")
+    baseline = next(iter(saved or engines[1:]), None)
+    expected = baseline.run(setting.feeds) if baseline else None
+    timed = [(engine, engine.time) for engine in engines if engine.time]
+    errors = [_mse(e.run(setting.feeds), expected) if expected else None for e, _ in timed]
+
+    progress(f"timing on {setting.threads} thread{'s' * (setting.threads > 1)}")
+    times: list[list[float]] = [[] for _ in timed]
+    for _ in range(ROUNDS):
+        for own, (_, take_turn) in zip(times, timed, strict=True):
+            time.sleep(SETTLING_SECONDS)
+            own.extend(take_turn(seconds / ROUNDS))
+    return [
+        _summary(engine, own, setting.feeds, error, baseline)
+        for (engine, _), own, error in zip(timed, times, errors, strict=True)
+    ]
+
+
+def _mse(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float | None:
+    total = 0.0
+    for a, b in zip(found, expected, strict=True):
+        if a.shape != b.shape:
+            return None
+        differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
+        with np.errstate(all="ignore"):
+            total += float(np.square(a[differs].astype(np.float64) - b[differs]).sum())
+    return total / max(1, sum(b.size for b in expected)) if math.isfinite(total) else None
 
 
 def _gpu_to_time(artifact: Artifact, choice: DeviceChoice) -> int | None:
@@ -115,37 +155,13 @@ def _gpu_to_time(artifact: Artifact, choice: DeviceChoice) -> int | None:
     return choose_gpu(driver, target, choice.index).index
 
 
-def _summary(name: str, device: str, threads: int, times: list[float], items: int) -> EngineTiming:
+def _summary(
+    engine: Engine, times: list[float], feeds: Inputs, mse: float | None, baseline: Engine | None
+) -> EngineTiming:
+    first = next(iter(feeds.values()), np.empty(()))
+    items = first.shape[0] if first.ndim > 1 else 1
     median, p90 = (float(value) for value in np.percentile(times, [50, 90]))
-    return EngineTiming(name, device, threads, len(times), median * 1e3, p90 * 1e3, items / median)
-
-
-# The rest runs in the workers, each of which holds one engine.
-_engine: Callable[[], object]
-
-
-def start_ours(_progress: Progress, path: Path, device: str, threads: int, feeds: Inputs) -> str:
-    global _engine
-    model = load(path, device=device, threads=threads)
-    _engine = lambda: model.run(feeds)  # noqa: E731
-    return model.device
-
-
-def start_onnxruntime(
-    _progress: Progress, graph: StoredModel, gpu: int | None, threads: int, feeds: Inputs
-) -> str:
-    global _engine
-    session, device = fastest_session(graph, threads, gpu)
-    _engine = lambda: session.run(None, feeds)  # noqa: E731
-    return device
-
-
-def time_turn(_progress: Progress, seconds: float) -> list[float]:
-    _engine()  # Refill the caches after the other engine's turn.
-    times: list[float] = []
-    end = time.perf_counter() + seconds
-    while not times or time.perf_counter() < end:
-        start = time.perf_counter()
-        _engine()
-        times.append(time.perf_counter() - start)
-    return times
+    return EngineTiming(
+        engine.name, engine.device, engine.threads, len(times), median * 1e3, p90 * 1e3,
+        items / median, mse, baseline.name if baseline else None, engine.note,
+    )  # fmt: skip

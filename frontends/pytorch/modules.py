@@ -1,8 +1,9 @@
 """Export a live module with the exporter that suits it, and keep the other in reserve."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ import torch
 from frontends.calls import Call, find_call
 from frontends.frameworks import is_instance, quietly, reason_of
 from frontends.naming import pick_outputs, tensor_type
-from frontends.protocol import Exported, ExportRequest
+from frontends.protocol import Exported, ExportRequest, Run
 from frontends.pytorch import exporters
 from frontends.pytorch.library_operators import as_library_operator, has_symbolic
+from frontends.pytorch.observing import device_of, on_threads, tensors_made_by
 from frontends.pytorch.running import FlatModule, as_array, as_tensors, evaluating, float_type
 from frontends.pytorch.watching import Watch
 from pipeline.errors import ModelError, UnsupportedModelError
@@ -48,7 +50,7 @@ def export_module(module: torch.nn.Module, request: ExportRequest) -> Exported:
             "Return a tensor, or a tuple, list, dict or dataclass of them."
         )
     picked = pick_outputs(list(outputs), request.output_names, call.names)
-    flat = FlatModule(module, call, constants)
+    flat, device = FlatModule(module, call, constants), device_of(module)
     flat.positions = list(picked.values())
     operators = watch.library_operators | _scripted_operators(module)
     types = map(tensor_type, call.names, (array.dtype for array in arrays), call.shapes)
@@ -57,6 +59,19 @@ def export_module(module: torch.nn.Module, request: ExportRequest) -> Exported:
     def own_outputs(feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
         results = list(run(call, [feeds[name] for name in call.names])[0].values())
         return [results[position] for position in flat.positions]
+
+    def bare(feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+        tensors = (torch.from_numpy(feeds[name]).to(device) for name in call.names)
+        return [tensor.numpy(force=True) for tensor in flat(*tensors)]
+
+    def trace(feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+        with evaluating(module):
+            return tensors_made_by(lambda: bare(feeds))
+
+    @contextlib.contextmanager
+    def timing(threads: int) -> Iterator[Run]:
+        with on_threads(threads), evaluating(module):
+            yield bare
 
     def attempt(order: Sequence[Exporter]) -> Exported:
         failures: dict[Exporter, Exception] = {}
@@ -77,6 +92,9 @@ def export_module(module: torch.nn.Module, request: ExportRequest) -> Exported:
                 FRAMEWORK,
                 call.examples,
                 alternative=functools.partial(attempt, rest) if rest else None,
+                trace=trace,
+                timing=timing,
+                device=device,
             )
         raise export_failure(failures, request) from next(iter(failures.values()))
 

@@ -12,10 +12,11 @@ import torch
 from frontends.declared import DeclaredInput, declared_examples, settle_inputs
 from frontends.frameworks import explained
 from frontends.naming import pick_outputs, tensor_type
-from frontends.protocol import Exported, ExportRequest
+from frontends.protocol import Exported, ExportRequest, Run
 from frontends.pytorch import exporters
 from frontends.pytorch.library_operators import as_library_operator
 from frontends.pytorch.modules import FRAMEWORK, export_failure
+from frontends.pytorch.observing import device_of, on_threads, tensors_made_by
 from frontends.pytorch.running import as_array, as_tensors, is_tensor, left_unchanged
 from frontends.structures import named_leaves
 from pipeline.errors import ModelError
@@ -35,12 +36,24 @@ def export_program(source: Any, request: ExportRequest) -> Exported:
     names = [each.name for each in inputs]
     picked = pick_outputs(list(named_leaves(results, is_tensor)), request.output_names, names)
 
-    def run(feeds: dict[str, np.ndarray]) -> list[Any]:
+    def bare(feeds: dict[str, np.ndarray]) -> list[Any]:
         tensors = dict(zip(own, as_tensors(module, [feeds[name] for name in names]), strict=True))
         args, kwargs = program.call_spec.in_spec.unflatten(list((values | tensors).values()))
-        with left_unchanged(module):
-            outputs = list(named_leaves(module(*args, **kwargs), is_tensor).values())
+        outputs = list(named_leaves(module(*args, **kwargs), is_tensor).values())
         return [as_array(outputs[position]) for position in picked.values()]
+
+    def run(feeds: dict[str, np.ndarray]) -> list[Any]:
+        with left_unchanged(module):
+            return bare(feeds)
+
+    def trace(feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+        with left_unchanged(module):
+            return tensors_made_by(lambda: bare(feeds))
+
+    @contextlib.contextmanager
+    def timing(threads: int) -> Iterator[Run]:
+        with on_threads(threads), left_unchanged(module):
+            yield bare
 
     operators = {as_library_operator(node.target) for node in _nodes(program)} - {None}
     try:
@@ -49,7 +62,8 @@ def export_program(source: Any, request: ExportRequest) -> Exported:
         raise export_failure({exporters.capture: error}, request) from error
     types = {old: tensor_type(i.name, i.dtype, i.shape) for old, i in zip(own, inputs, strict=True)}
     examples = declared_examples(list(own), names, request.example_inputs, as_array)
-    return Exported(exporters.with_signature(path, types, picked), run, FRAMEWORK, examples)
+    model, device = exporters.with_signature(path, types, picked), device_of(module)
+    return Exported(model, run, FRAMEWORK, examples, trace=trace, timing=timing, device=device)
 
 
 def _load(path: Path, trusted: bool) -> Any:

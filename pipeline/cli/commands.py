@@ -4,7 +4,7 @@ Each imports what it needs when it runs, so that `--help` stays quick.
 """
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -68,12 +68,24 @@ def run_command(
         )
 
 
+def _reference_options(given: dict[str, Any]) -> dict[str, Any]:
+    return {name: given[name] for name in ("reference", "trust_pickle", "signature")} | {
+        "model_code": given["model"],
+        "model_args": flags.parse_model_args(given["model_args"]),
+    }
+
+
 def verify_command(
     artifact: flags.ArtifactFile,
     inputs: flags.Inputs = None,
     scale: flags.Scale = None,
     mean: flags.Mean = "0",
     std: flags.Std = "1",
+    reference: flags.Reference = None,
+    model: flags.ModelCode = None,
+    model_args: flags.ModelArgs = None,
+    trust_pickle: flags.TrustPickle = False,
+    signature: flags.Signature = None,
     custom_ops: flags.CustomOps = None,
     atol: flags.Atol = None,
     rtol: flags.Rtol = None,
@@ -84,14 +96,14 @@ def verify_command(
     as_json: flags.Json = False,
     debug: flags.Debug = False,
 ) -> None:
-    """Compare an artifact with onnxruntime on this machine."""
+    """Compare an artifact with its references on this machine."""
     from pipeline.cli.reports import verification_report
 
     with reporting_mismatch(as_json, artifact), console.showing_progress() as progress:
         verification = pipeline.verify(
             artifact, inputs=input_files(inputs, scale, mean, std), device=device, threads=threads,
             custom_ops=custom_ops, atol=atol, rtol=rtol, seed=seed,
-            emulation_limit=emulation_limit, progress=progress,
+            emulation_limit=emulation_limit, progress=progress, **_reference_options(locals()),
         )  # fmt: skip
     if as_json:
         console.print_json({"artifact": artifact, "verification": verification})
@@ -105,6 +117,11 @@ def bench_command(
     scale: flags.Scale = None,
     mean: flags.Mean = "0",
     std: flags.Std = "1",
+    reference: flags.Reference = None,
+    model: flags.ModelCode = None,
+    model_args: flags.ModelArgs = None,
+    trust_pickle: flags.TrustPickle = False,
+    signature: flags.Signature = None,
     seed: flags.Seed = 0,
     seconds: Annotated[float, Option(help="How long to time each engine.")] = BENCH_SECONDS,
     device: flags.Device = "auto",
@@ -112,13 +129,13 @@ def bench_command(
     as_json: flags.Json = False,
     debug: flags.Debug = False,
 ) -> None:
-    """Time an artifact beside onnxruntime."""
+    """Time an artifact beside its references."""
     from pipeline.cli.reports import bench_report
 
     with console.showing_progress() as progress:
         timings = pipeline.bench(
             artifact, inputs=input_files(inputs, scale, mean, std), device=device, threads=threads,
-            seconds=seconds, seed=seed, progress=progress,
+            seconds=seconds, seed=seed, progress=progress, **_reference_options(locals()),
         )  # fmt: skip
     if as_json:
         console.print_json({"artifact": artifact, "engines": timings})

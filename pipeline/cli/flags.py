@@ -113,6 +113,14 @@ EmulationLimit = Annotated[
     float,
     Option(metavar="SECONDS", help="Skip a verification that takes longer to emulate. 0: never."),
 ]
+Reference = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME",
+        help="onnxruntime (the default), onnxruntime-gpu, the framework's model, OUTPUTS.npz, or "
+        "an ONNX back end as MODULE[@PYTHON]. Repeatable.",
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Debug = Annotated[bool, Option("--debug", help="Show a failure's traceback.")]
 

@@ -8,6 +8,7 @@ from pipeline.exporting import ExportReport
 from pipeline.measuring import EngineTiming
 from pipeline.runtime.model import Model
 from pipeline.runtime.verdict import Verification
+from pipeline.verification.verifying import Verifications
 
 
 def build_report(model: Model, path: Path) -> list[str]:
@@ -43,6 +44,8 @@ def _export_line(check: Verification) -> str:
 
 
 def verification_report(verification: Verification) -> list[str]:
+    if isinstance(verification, Verifications):
+        return [line for each in verification.references for line in verification_report(each)]
     export = [_export_line(verification.export)] if verification.export else []
     if verification.status == "skipped":
         return [*export, f"Not verified: {verification.reason}"]
@@ -79,22 +82,28 @@ def bench_report(timings: Sequence[EngineTiming]) -> list[str]:
     rows = [
         [
             t.name,
-            t.device,
+            t.device or "-",
             f"{t.median_ms:.3f}",
             f"{t.p90_ms:.3f}",
             f"{t.items_per_second:.1f}",
+            _figure(t.mse),
             str(t.runs),
         ]
         for t in timings
     ]
     lines = [
-        f"Speed with {ours.threads} CPU thread{'s' * (ours.threads > 1)}",
-        *table(["engine", "device", "median ms", "p90 ms", "items/s", "runs"], rows),
+        f"Speed with {ours.threads} CPU thread{'s' * (ours.threads != 1)}",
+        *table(["engine", "device", "median ms", "p90 ms", "items/s", "MSE", "runs"], rows),
     ]
     for peer in peers:
-        elsewhere = f", which ran on {peer.device}" if peer.device != ours.device else ""
+        elsewhere = (
+            f", which ran on {peer.device}" if peer.device not in (ours.device, None) else ""
+        )
         ratio = peer.median_ms / ours.median_ms
         lines.append(f"  {ratio:.2f} times the speed of {peer.name}{elsewhere}")
+        lines += [f"  note: {peer.name}: {peer.note}"] * bool(peer.note)
+        lines += [f"  note: {peer.name} chose its own threads"] * (peer.threads is None)
+    lines += [f"  MSE is against the outputs of {ours.mse_against}"] * bool(ours.mse_against)
     return lines
 
 

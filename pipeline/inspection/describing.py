@@ -152,7 +152,8 @@ def _of_artifact(artifact: Artifact) -> Inspection:
         with stored_reference(artifact) as graph:
             written = onnx.ModelProto.FromString(bytes(artifact.source))
             summary = _summary(written, graph, manifest.inputs)
-            op_types = {node.name: node.op_type for node in all_nodes(graph.model.graph)}
+        modernize_container(written)
+        op_types = {node.name: node.op_type for node in all_nodes(written.graph)}
     build = BuildSummary(
         target=manifest.target.name,
         options=manifest.options,

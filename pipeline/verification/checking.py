@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
@@ -17,15 +17,13 @@ from frontends.custom.definitions import (
     label,
     read_definitions,
 )
-from frontends.custom.undefined import undefined_nodes
 from frontends.naming import listed
 from frontends.storage import StoredModel
-from pipeline.data.input_files import Examples, resolve_examples
-from pipeline.defaults import EMULATION_LIMIT_SECONDS
 from pipeline.emulation import EmulatedExecutor
 from pipeline.errors import DeviceError, InputError, UsageError, VerificationError
-from pipeline.loading import ModelOrPath, artifact_from, executor_for
-from pipeline.progress import Progress, silent
+from pipeline.loading import executor_for
+from pipeline.progress import Progress
+from pipeline.references.engine import Engine
 from pipeline.runtime.artifact import Artifact
 from pipeline.runtime.devices import DeviceChoice, Executor
 from pipeline.runtime.ffi import import_ffi_without_torch
@@ -34,7 +32,7 @@ from pipeline.runtime.host import check_host
 from pipeline.runtime.model import check_seed, random_state
 from pipeline.runtime.verdict import EmulatorCounts, OutputComparison, Verification
 from pipeline.verification.judging import Judge
-from pipeline.verification.reference import Reference, ReferenceFailure, stored_reference
+from pipeline.verification.reference import ReferenceFailure
 from pipeline.verification.sampling import Inputs, input_sets, is_dynamic, shapes_of
 
 # On the high side, so that only hopeless models are turned away unseen. A timer stops the others.
@@ -43,6 +41,16 @@ EMULATED_FLOPS_PER_CORE = 2e9
 
 class _Skipped(Exception):
     """The comparison cannot be made here, through no fault of the model."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The arrays of one comparison, with the outputs in the graph's order."""
+
+    inputs: Inputs
+    ours: Sequence[np.ndarray]
+    expected: Sequence[np.ndarray]
+    outputs: tuple[OutputComparison, ...]
 
 
 @dataclass(frozen=True)
@@ -61,43 +69,6 @@ class CheckOptions:
                 raise UsageError(f"{name} is {value!r}.\nGive a finite number, 0 or more.")
 
 
-def verify(
-    model: ModelOrPath,
-    *,
-    inputs: Examples | None = None,
-    custom_ops: CustomOps | None = None,
-    device: str = "auto",
-    threads: int | None = None,
-    atol: float | None = None,
-    rtol: float | None = None,
-    seed: int = 0,
-    emulation_limit: float = EMULATION_LIMIT_SECONDS,
-    progress: Progress | None = None,
-) -> Verification:
-    """Compare a model, or a `.tvmp` file, with onnxruntime on this machine.
-
-    A CUDA build runs on the emulator where no GPU can run it. Raises `VerificationError` if the
-    outputs differ. The artifact is not changed.
-    """
-    options = CheckOptions(DeviceChoice.parse(device, threads), atol, rtol, seed, emulation_limit)
-    artifact = artifact_from(model)
-    options.choice.check_suits(artifact.manifest.target.kind)
-    check_host(artifact.manifest.target)
-    examples = resolve_examples(artifact.manifest.inputs, inputs)
-    definitions = load_definitions(custom_ops)
-    with stored_reference(artifact) as graph:
-        undefined = undefined_nodes(graph.model, {})
-        if lacking := [
-            k for k in undefined if not isinstance(definitions.get(k), TensorExpression)
-        ]:
-            raise UsageError(
-                f"verifying needs the numpy reference of {listed(map(label, lacking))}.\n"
-                "Give the same --custom-ops (custom_ops=) as when it was compiled."
-            )
-        used = {key: definitions[key] for key in undefined}
-        return check_artifact(artifact, graph, used, examples, options, progress or silent)
-
-
 def load_definitions(custom_ops: CustomOps | None) -> Definitions:
     if custom_ops is not None:
         import_ffi_without_torch()  # A file of definitions may import tvm.
@@ -111,12 +82,15 @@ def check_artifact(
     examples: Inputs | None,
     options: CheckOptions,
     progress: Progress,
+    engine: Engine | None = None,
+    observe: Callable[[Sample], None] | None = None,
 ) -> Verification:
+    """`engine` takes the place of onnxruntime. `observe` sees each comparison's arrays."""
+    name = engine.name if engine else "onnxruntime"
     manifest = artifact.manifest
     try:
         runner = _Runner(artifact, _device_for(artifact, options), options)
-        progress("running onnxruntime")
-        judge = Judge(graph, definitions, options.atol, options.rtol, manifest.draws)
+        judge = Judge(graph, definitions, options.atol, options.rtol, manifest.draws, engine)
     except (_Skipped, ReferenceFailure) as skipped:
         return Verification("skipped", reason=str(skipped))
     trials: list[_Trial] = []
@@ -125,7 +99,8 @@ def check_artifact(
         input_sets(graph.model, manifest.inputs, examples, options.seed)
     ):
         try:
-            trials.append(_try_on(candidates, judge, runner, progress))
+            progress(f"running {name}")
+            trials.append(_try_on(candidates, judge, runner, progress, observe))
         except (ReferenceFailure, InputError) as failure:
             if examples is not None and position == 0:
                 raise InputError(f"{failure}\nCheck the inputs that you gave.") from failure
@@ -136,11 +111,12 @@ def check_artifact(
             break
     if not trials:
         return Verification("skipped", reason=reason)
-    verification = _verdict(
-        trials, f"random, seed {options.seed}" if examples is None else "given", artifact
-    )
+    origin = f"random, seed {options.seed}" if examples is None else "given"
+    note = f" ({engine.note})" if engine and engine.note else ""
+    verification = _verdict(trials, origin, artifact, judge.reference.name + note)
     if verification.status == "failed":
-        raise VerificationError(_failure_message(artifact, verification, definitions), verification)
+        message = _failure_message(artifact, verification, definitions, name)
+        raise VerificationError(message, verification)
     return verification
 
 
@@ -207,10 +183,13 @@ class _Trial:
 
 
 def _try_on(
-    candidates: Iterable[Inputs], judge: Judge, runner: _Runner, progress: Progress
+    candidates: Iterable[Inputs],
+    judge: Judge,
+    runner: _Runner,
+    progress: Progress,
+    observe: Callable[[Sample], None] | None,
 ) -> _Trial:
     """Of the first two candidates that the reference takes, use the more finite one."""
-    progress("running onnxruntime")
     attempts, failures = [], []
     for inputs in candidates:
         try:
@@ -228,10 +207,13 @@ def _try_on(
     _, inputs, expected = min(attempts, key=lambda attempt: attempt[0])
     progress(runner.stage)
     device, ours, counts = runner.run(inputs)
-    return _Trial(shapes_of(inputs), device, judge.compare(inputs, ours, expected), counts)
+    outputs = judge.compare(inputs, ours, expected)
+    if observe:
+        observe(Sample(inputs, ours, expected, outputs))
+    return _Trial(shapes_of(inputs), device, outputs, counts)
 
 
-def _verdict(trials: list[_Trial], origin: str, artifact: Artifact) -> Verification:
+def _verdict(trials: list[_Trial], origin: str, artifact: Artifact, reference: str) -> Verification:
     """Each output is reported from the trial in which it did worst."""
 
     def badness(output: OutputComparison) -> tuple[bool, bool, float]:
@@ -249,7 +231,7 @@ def _verdict(trials: list[_Trial], origin: str, artifact: Artifact) -> Verificat
     verification = Verification(
         status="passed" if all(output.passed for output in outputs) else "failed",
         device=trials[0].device,
-        reference=Reference.name,
+        reference=reference,
         inputs=origin,
         outputs=outputs,
         emulator_counts=trials[0].counts,
@@ -274,10 +256,10 @@ def differences(verification: Verification) -> list[str]:
 
 
 def _failure_message(
-    artifact: Artifact, verification: Verification, definitions: Definitions
+    artifact: Artifact, verification: Verification, definitions: Definitions, name: str
 ) -> str:
     lines = [
-        f"the outputs on {verification.device} differ from onnxruntime's "
+        f"the outputs on {verification.device} differ from {name}'s "
         f"(inputs: {verification.inputs})."
     ]
     lines += differences(verification)

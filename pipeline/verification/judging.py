@@ -7,6 +7,7 @@ import numpy as np
 
 from frontends.custom.definitions import Definitions
 from frontends.storage import StoredModel
+from pipeline.references.engine import Engine
 from pipeline.runtime.verdict import OutputComparison
 from pipeline.verification.comparison import Tolerance, compare_output, default_fraction
 from pipeline.verification.reference import Reference, ReferenceFailure
@@ -20,7 +21,10 @@ _SPREAD_MARGIN = 2
 
 
 class Judge:
-    """`draws` says that the model has random operators. Raises `ReferenceFailure`."""
+    """`draws` says that the model has random operators. Raises `ReferenceFailure`.
+
+    The outputs are judged against those of `engine`, or else of onnxruntime.
+    """
 
     def __init__(
         self,
@@ -29,8 +33,10 @@ class Judge:
         atol: float | None,
         rtol: float | None,
         draws: bool = False,
+        engine: Engine | None = None,
     ) -> None:
-        self.reference = Reference(graph, definitions)
+        self.reference = engine or Reference(graph, definitions)
+        self._has_engine = engine is not None
         self._graph, self._definitions, self._draws = graph, definitions, draws
         self._tolerance = Tolerance(default_fraction(graph.model), atol, rtol)
         self._names = [value.name for value in graph.model.graph.output]
@@ -77,9 +83,14 @@ class Judge:
         ours: Sequence[np.ndarray],
         expected: Sequence[np.ndarray],
     ) -> None:
-        runs = list(self._nudged_runs(inputs))
+        if not (runs := list(self._nudged_runs(inputs))):
+            return
+        # From onnxruntime's own result: another reference's distance from it is not rounding.
+        plain = (
+            Reference(self._graph, self._definitions).run(inputs) if self._has_engine else expected
+        )
         for i, output in enumerate(outputs):
-            moved = (compare_output("", run[i], expected[i], self._tolerance) for run in runs)
+            moved = (compare_output("", run[i], plain[i], self._tolerance) for run in runs)
             spread = max((each.max_abs_error or 0 for each in moved), default=0)
             if not output.passed and spread:
                 wider = dataclasses.replace(self._tolerance, floor=_SPREAD_MARGIN * spread)

@@ -18,10 +18,11 @@ from pipeline.scratch import scratch_folder
 from pipeline.verification.numpy_operators import run_in_parts
 
 _FATAL_ONLY = 4
+CUDA_PROVIDER = "CUDAExecutionProvider"
 
 
 class ReferenceFailure(ModelError):
-    """onnxruntime cannot load the model, or cannot run it on these inputs."""
+    """The reference cannot load the model, or cannot run it on these inputs."""
 
 
 @contextmanager
@@ -85,21 +86,24 @@ class Reference:
                 inputs,
                 lambda part, feeds: Reference(self._graph.with_graph(part)).run(feeds),
             )
-        try:
-            return [np.asarray(output) for output in self._session.run(None, inputs)]
-        except Exception as error:
-            raise ReferenceFailure(
-                f"onnxruntime cannot run the model: {_first_line(error)}"
-            ) from error
+        return run_session(self._session, inputs)
 
 
-def fastest_session(graph: StoredModel, threads: int, gpu: int | None) -> tuple[Any, str]:
+def run_session(session: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+    try:
+        return [np.asarray(output) for output in session.run(None, inputs)]
+    except Exception as error:
+        raise ReferenceFailure(f"onnxruntime cannot run the model: {_first_line(error)}") from error
+
+
+def fastest_session(
+    graph: StoredModel, threads: int, gpu: int | None, tf32: bool = True, profiled: bool = False
+) -> tuple[Any, str]:
     """A session with all of onnxruntime's optimisations, and the device that it really uses."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    cuda = "CUDAExecutionProvider"
-    wanted = gpu is not None and cuda in onnxruntime.get_available_providers()
-    session = _session(
-        graph, options, [(cuda, {"device_id": gpu})] * wanted + ["CPUExecutionProvider"]
-    )
-    return session, f"cuda:{gpu}" if cuda in session.get_providers() else "cpu"
+    options.enable_profiling, options.profile_file_prefix = profiled, str(graph.folder / "profile")
+    wanted = gpu is not None and CUDA_PROVIDER in onnxruntime.get_available_providers()
+    cuda = CUDA_PROVIDER, {"device_id": gpu, "use_tf32": int(tf32)}
+    session = _session(graph, options, [cuda] * wanted + ["CPUExecutionProvider"])
+    return session, f"cuda:{gpu}" if CUDA_PROVIDER in session.get_providers() else "cpu"

@@ -1,0 +1,113 @@
+"""Verify an artifact against each of its references."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from frontends.custom.definitions import CustomOps, Definitions, TensorExpression, label
+from frontends.custom.undefined import undefined_nodes
+from frontends.naming import listed
+from frontends.storage import StoredModel
+from pipeline.data.input_files import Examples, resolve_examples
+from pipeline.defaults import EMULATION_LIMIT_SECONDS
+from pipeline.errors import UsageError, VerificationError
+from pipeline.loading import ModelOrPath, artifact_from
+from pipeline.progress import Progress, silent
+from pipeline.references.choosing import (
+    ONNXRUNTIME,
+    is_named,
+    listed_references,
+    loading_options,
+    open_reference,
+)
+from pipeline.references.engine import Setting
+from pipeline.runtime.devices import DeviceChoice
+from pipeline.runtime.host import check_host, default_threads
+from pipeline.runtime.verdict import Verification
+from pipeline.verification.checking import CheckOptions, check_artifact, load_definitions
+from pipeline.verification.reference import stored_reference
+from pipeline.verification.sampling import sample_inputs
+
+_WORST_FIRST = ("failed", "skipped", "passed")
+
+
+@dataclass(frozen=True)
+class Verifications(Verification):
+    """One result for each reference. Its own fields are those of the worst."""
+
+    references: tuple[Verification, ...] = ()
+
+
+def verify(
+    model: ModelOrPath,
+    *,
+    inputs: Examples | None = None,
+    reference: Any = None,
+    custom_ops: CustomOps | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    seed: int = 0,
+    emulation_limit: float = EMULATION_LIMIT_SECONDS,
+    model_code: Any = None,
+    model_args: Any = None,
+    signature: str | None = None,
+    trust_pickle: bool = False,
+    progress: Progress | None = None,
+) -> Verification:
+    """Compare a model, or a `.tvmp` file, with onnxruntime or with each `reference`.
+
+    A CUDA build runs on the emulator where no GPU can run it. Raises `VerificationError` if the
+    outputs differ. The artifact is not changed.
+    """
+    progress = progress or silent
+    options = CheckOptions(DeviceChoice.parse(device, threads), atol, rtol, seed, emulation_limit)
+    artifact, references = artifact_from(model), listed_references(reference)
+    specs, choice = artifact.manifest.inputs, options.choice
+    choice.check_suits(artifact.manifest.target.kind)
+    check_host(artifact.manifest.target)
+    loading = loading_options(
+        references, model_code=model_code, model_args=model_args, signature=signature,
+        trust_pickle=trust_pickle,
+    )  # fmt: skip
+    examples, definitions = resolve_examples(specs, inputs), load_definitions(custom_ops)
+    with stored_reference(artifact) as graph:
+
+        def check(each: Any) -> Verification:
+            if is_named(each, ONNXRUNTIME):
+                used = numpy_definitions(graph, definitions)
+                return check_artifact(artifact, graph, used, examples, options, progress)
+            progress("loading the reference")
+            feeds = examples or next(sample_inputs(graph.model, specs, seed))
+            threads = choice.threads or default_threads()
+            setting = Setting(
+                graph, feeds, examples is not None, threads, choice.index, loading, tf32=False
+            )
+            with open_reference(each, setting) as engine:
+                return check_artifact(artifact, graph, {}, examples, options, progress, engine)
+
+        if not references:
+            return check(ONNXRUNTIME)
+        results, failures = [], []
+        for each in references:
+            try:
+                results.append(check(each))
+            except VerificationError as failure:
+                results.append(failure.verification)
+                failures.append(failure)
+    worst = min(results, key=lambda result: _WORST_FIRST.index(result.status))
+    verifications = Verifications(**vars(worst), references=tuple(results))
+    if failures:
+        raise VerificationError(str(failures[0]), verifications)
+    return verifications
+
+
+def numpy_definitions(graph: StoredModel, definitions: Definitions) -> Definitions:
+    """Those that onnxruntime needs beside an artifact's graph, which holds all other kinds."""
+    undefined = undefined_nodes(graph.model, {})
+    if lacking := [k for k in undefined if not isinstance(definitions.get(k), TensorExpression)]:
+        raise UsageError(
+            f"verifying needs the numpy reference of {listed(map(label, lacking))}.\n"
+            "Give the same --custom-ops (custom_ops=) as when it was compiled."
+        )
+    return {key: definitions[key] for key in undefined}
