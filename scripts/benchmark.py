@@ -1,71 +1,162 @@
-"""Measure the figures in docs/performance.md for these ONNX files, or for the embedded model.
+"""Time CPU builds beside onnxruntime and OpenVINO: the table in docs/performance.md.
 
-    python scripts/benchmark.py [MODEL.onnx ...]
+    python scripts/benchmark.py [--threads 2] [--seconds 4] [NAME or MODEL.onnx ...]
 
-On the CPU: speed beside onnxruntime. For CUDA: the emulator's counts, and speed if there is a GPU.
+It needs the `benchmark` extra. Everything is fp32, from numpy inputs to numpy outputs. Each engine
+has a process of its own, and they take turns, so that a change in the machine's load falls on all.
 """
 
 import argparse
+import contextlib
+import os
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 import pipeline
-from pipeline.demo.tour import EMBEDDED_MODEL
-from pipeline.runtime.gpus import query_driver
+from pipeline.progress import Progress
+from pipeline.scratch import scratch_folder
+from pipeline.workers import Worker
+
+ROUNDS = 8
+# Time for the last engine's threads to stop spinning.
+SETTLING_SECONDS = 0.08
+PEERS = ("onnxruntime", "OpenVINO")
+COLUMNS = (
+    "Model",
+    "Ours, ms",
+    "onnxruntime, ms",
+    "OpenVINO, ms",
+    "Speed over the faster",
+    "Dynamic over static time",
+    "Memory over onnxruntime's",
+    "Error",
+    "Build, s",
+)
+Inputs = dict[str, np.ndarray]
+
+# Each worker holds one engine.
+_engine: Callable[[], object]
 
 
-def speed_row(label: str, model: pipeline.Model, threads: int, seconds: float) -> str:
-    ours, peer = pipeline.bench(model, threads=threads, seconds=seconds)
-    ratio = peer.median_ms / ours.median_ms
-    return (
-        f"{label}: {ours.median_ms:.2f} ms on {ours.device}, onnxruntime {peer.median_ms:.2f} ms "
-        f"on {peer.device}, {ratio:.2f} times its speed, {error_of(model)}"
-    )
+def start_engine(_progress: Progress, name: str, path: Path, threads: int, feeds: Inputs) -> None:
+    global _engine
+    if name == "onnxruntime":
+        from frontends.onnx_runtime import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(str(path), options)
+        _engine = lambda: session.run(None, feeds)  # noqa: E731
+    elif name == "OpenVINO":
+        # Importing its converter sends a usage event.
+        sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
+        import openvino
+
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_NUM_THREADS": threads,
+        }
+        request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
+        _engine = lambda: request.infer(feeds, share_inputs=True)  # noqa: E731
+    else:
+        model = pipeline.load(path, threads=threads)
+        _engine = lambda: model.run(feeds)  # noqa: E731
+    _engine()
+    # Forget the peak of loading, which is onnxruntime's worst.
+    Path("/proc/self/clear_refs").write_text("5")
 
 
-def count_row(label: str, model: pipeline.Model, needed: int) -> str:
-    if (counts := model.verification.emulator_counts) is None:
-        return f"{label}: {model.verification.reason}"
-    spills = sum(kernel.spill_bytes or 0 for kernel in model.kernels)
-    return (
-        f"{label}: {counts.launches} launches, {spills} bytes spilled, "
-        f"{counts.flops / needed:.2f} times the needed arithmetic, "
-        f"{counts.global_read_bytes / 1e6:.0f} MB of global and "
-        f"{counts.shared_read_bytes / 1e9:.2f} GB of shared reads, {error_of(model)}"
-    )
+def time_turn(_progress: Progress, seconds: float) -> tuple[list[float], int]:
+    """Seconds for each call, and the process's peak memory."""
+    _engine()  # Refill the caches after the other engines' turns.
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        _engine()
+        times.append(time.perf_counter() - start)
+    return times, int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def error_of(model: pipeline.Model) -> str:
-    errors = [(o.max_abs_error or 0) / (o.scale or 1) for o in model.verification.outputs]
-    return f"error {max(errors):.1e} of scale" if errors else "not verified"
-
-
-def measure(path: Path, thread_counts: list[int], seconds: float) -> None:
-    print(path.name, flush=True)
-    for label, winograd in (("cpu", True), ("cpu --no-winograd", False)):
-        model = pipeline.compile(path, target="cpu", winograd=winograd)
-        for threads in thread_counts:
-            print(
-                " ", speed_row(f"{label}, {threads} thread(s)", model, threads, seconds), flush=True
+def race(
+    files: dict[str, Path], feeds: Inputs, threads: int, seconds: float
+) -> tuple[dict[str, float], dict[str, int]]:
+    """Each engine's median milliseconds, and its peak memory."""
+    with contextlib.ExitStack() as stack:
+        workers = {name: stack.enter_context(contextlib.closing(Worker())) for name in files}
+        for name, worker in workers.items():
+            worker.call(
+                f"loading {name}", "benchmark:start_engine", name, files[name], threads, feeds
             )
-    ours, generic = (
-        pipeline.compile(path, target="cuda", device="emulator", opt_level=level)
-        for level in (3, 1)
+        times: dict[str, list[float]] = {name: [] for name in workers}
+        memory = {}
+        for _ in range(ROUNDS):
+            for name, worker in workers.items():
+                time.sleep(SETTLING_SECONDS)
+                turn, memory[name] = worker.call(
+                    f"timing {name}", "benchmark:time_turn", seconds / ROUNDS
+                )
+                times[name] += turn
+    return {name: 1e3 * statistics.median(each) for name, each in times.items()}, memory
+
+
+def measure(name: str, folder: Path, threads: int, seconds: float) -> list[str]:
+    import onnx
+    from benchmark_models import BENCHMARKS, exported
+
+    from pipeline.verification.sampling import sample_inputs
+
+    path = exported(name) if name in BENCHMARKS else Path(name)
+    files, start = (
+        {"ours": folder / "static.tvmp", **dict.fromkeys(PEERS, path)},
+        time.perf_counter(),
     )
-    needed = sum(kernel.flops_needed or 0 for kernel in ours.kernels) or 1
-    print(" ", count_row("cuda", ours, needed))
-    print(" ", count_row("cuda --opt-level 1", generic, needed))
-    if query_driver().gpus:
-        print(" ", speed_row("cuda", ours, thread_counts[-1], seconds))
+    model = pipeline.compile(path, target="cpu", verify=False)
+    build_seconds = time.perf_counter() - start
+    model.save(files["ours"])
+    if name in BENCHMARKS and (shapes := BENCHMARKS[name].dynamic):
+        files["dynamic"] = folder / "dynamic.tvmp"
+        pipeline.compile(
+            BENCHMARKS[name].source(), target="cpu", input_shapes=shapes, verify=False
+        ).save(files["dynamic"])
+    feeds = next(sample_inputs(onnx.load(path, load_external_data=False), model.inputs, seed=0))
+    error = max(
+        (o.max_abs_error or 0) / (o.scale or 1)
+        for o in pipeline.verify(model, inputs=feeds).outputs
+    )
+    ms, memory = race(files, feeds, threads, seconds)
+    return [
+        Path(name).name,
+        *(f"{ms[engine]:.2f}" for engine in ("ours", *PEERS)),
+        f"{min(ms[peer] for peer in PEERS) / ms['ours']:.2f}",
+        f"{ms['dynamic'] / ms['ours']:.2f}" if "dynamic" in ms else "",
+        f"{memory['ours'] / memory['onnxruntime']:.2f}",
+        f"{error:.0e}",
+        f"{build_seconds:.0f}",
+    ]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Measure speed and CUDA counts.")
-    parser.add_argument("models", nargs="*", type=Path, default=[EMBEDDED_MODEL])
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--seconds", type=float, default=6, help="for each engine")
+    from benchmark_models import BENCHMARKS
+
+    parser = argparse.ArgumentParser(description="Time CPU builds beside two peers.")
+    parser.add_argument("models", nargs="*", default=list(BENCHMARKS), help=", ".join(BENCHMARKS))
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=4, help="for each engine")
     arguments = parser.parse_args()
-    for path in arguments.models:
-        measure(path, arguments.threads, arguments.seconds)
+    os.environ["TVM_PIPELINE_CACHE_LIMIT"] = "0"  # So that each build is timed.
+    print("| " + " | ".join(COLUMNS) + " |\n" + "| --- " * len(COLUMNS) + "|")
+    for name in arguments.models:
+        with scratch_folder() as folder:
+            row = measure(name, folder, arguments.threads, arguments.seconds)
+        print("| " + " | ".join(row) + " |", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python scripts/pretrained.py [--target cpu] [NAME ...]
 
-It needs the `huggingface` extra, and timm for DETR. It downloads about 1.5 GB, and keeps the
+It needs the `benchmark` extra. It downloads about 1.5 GB, and keeps the
 exported ONNX in the cache. It exits with 1 unless every model is verified.
 """
 

@@ -89,13 +89,13 @@ def main() -> None:
             alike, _ = build(folder, [64] * (layers + 1))
             distinct, _ = build(folder, [64 + i for i in range(layers + 1)])
             print(
-                f"{count} nodes: {alike:.1f} s with equal layers, {distinct:.1f} s with all different",
+                f"{count} nodes: {alike:.1f} s if alike, {distinct:.1f} s if all differ",
                 flush=True,
             )
         if "memory" in parts:
             seconds, peak = build(folder, [2048] * 26)
             print(
-                f"400 MiB of weights: {seconds:.1f} s, {(peak - idle) / (400 * MIB):.2f} times their size",
+                f"400 MiB: {seconds:.1f} s, {(peak - idle) / (400 * MIB):.2f} times the weights",
                 flush=True,
             )
         if "huge" in parts:

@@ -5,10 +5,10 @@ from typing import Protocol
 
 import tvm
 
-from targets.convolution import KernelLibrary
 from targets.cpu.backend import CpuBackend
 from targets.cpu.spec import CpuSpec
 from targets.cuda.backend import CudaBackend
+from targets.kernel_calls import KernelLibrary
 from targets.products import BuildOptions, BuiltKernel
 
 

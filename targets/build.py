@@ -42,11 +42,11 @@ def build(
     if options.uses_own_kernels:
         lowered = lower_to_kernels(module, origins, backend.kernels)
     with backend.tvm_target:
-        module, origins = _legalized(lowered.module, lowered.origins)
-        if options.fuses:
+        fuses = options.fuses and not options.uses_own_kernels
+        module = legalize_operators(copies_reshapes=fuses)(lowered.module)
+        origins = spread_origins(module, lowered.origins)
+        if fuses:
             module, origins = _fused(module, origins)
-        module = relax.transform.RewriteDataflowReshape()(module)
-        module = relax.transform.DeadCodeElimination()(module)
         kernels = _kernel_table(module, origins, lowered.flops)
         module, weights = extract_weights(module, folder / "weights.bin")
         module = backend.schedule_generic(remove_unit_reductions(module))
@@ -66,23 +66,15 @@ def build(
     )
 
 
-def _legalized(module: tvm.IRModule, origins: Origins) -> tuple[tvm.IRModule, Origins]:
-    """Turn each remaining operator into a call of a TIR function."""
-    passes = [
-        legalize_operators(),
-        relax.transform.AnnotateTIROpPattern(),
-    ]
-    module = tvm.transform.Sequential(passes)(module)
-    return module, spread_origins(module, origins)
-
-
 def _fused(module: tvm.IRModule, origins: Origins) -> tuple[tvm.IRModule, Origins]:
-    module = insert_barriers(module)
+    module = insert_barriers(relax.transform.AnnotateTIROpPattern()(module))
     grouped = relax.transform.FuseOps()(module)
     origins = spread_origins(grouped, origins_after_fusion(module, grouped, origins))
     # That step would pass a kernel's sizes a second time, which the next one rejects.
     with tvm.transform.PassContext(disabled_pass=["RemoveUnusedParameters"]):
-        return relax.transform.FuseTIR()(grouped), origins
+        module = relax.transform.FuseTIR()(grouped)
+    module = relax.transform.RewriteDataflowReshape()(module)
+    return relax.transform.DeadCodeElimination()(module), origins
 
 
 def _to_virtual_machine(module: tvm.IRModule) -> tvm.IRModule:

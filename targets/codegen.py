@@ -1,48 +1,54 @@
 """Generate code for a scheduled module, and link it into one shared library."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax, s_tir, tirx
 
 from targets.loops import HAND_BUILT
 from targets.toolchain import run_compiler
 
 _PIPELINE = "tvm_pipeline"
-# Our kernels are written in their final form, barriers included. These passes would change nothing
-# for the better, and take most of the build's time.
-_NOT_FOR_HAND_BUILT = [
-    "s_tir.CompactBufferAllocation",
-    "s_tir.HoistIfThenElse",
-    "s_tir.InjectVirtualThread",
-    "s_tir.RenormalizeSplitPattern",
-    "s_tir.StmtSimplify",
-    "s_tir.ThreadSync",
-    "tirx.AnnotateEntryFunc",
-    "tirx.CommonSubexprElim",
-    "tirx.RemoveNoOp",
-    # It may also merge accumulators with a heap buffer, which keeps them out of registers.
-    "tirx.StorageRewrite",
-]
+Rewrite = Callable[[tirx.PrimFunc], tirx.PrimFunc]
 
 
-def _tir_pipeline() -> tuple[Any, ...]:
+def _hand_built_pipeline() -> tvm.transform.Pass:
+    """Our kernels are written in their final form, barriers included.
+
+    TVM's other passes would change nothing for the better, and take most of the build's time.
+    """
+    passes = [
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.UnifyThreadBinding(),
+        s_tir.transform.LowerOpaqueBlock(),
+        tirx.transform.FlattenBuffer(),
+        tirx.transform.StmtSimplify(),  # Flattening leaves a sum where each vector's index was.
+        tirx.transform.SplitHostDevice(),
+        tirx.transform.MakePackedAPI(),
+    ]
+    return tvm.transform.Sequential(passes)
+
+
+def _tir_pipeline(finish: Rewrite | None) -> tuple[Any, ...]:
     stock, *finishers = tirx.get_tir_pipeline("default")
 
     @tvm.transform.module_pass(opt_level=0)
     def lower(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         generic = stock(tirx.transform.Filter(lambda f: HAND_BUILT not in f.attrs)(module.clone()))
-        with tvm.transform.PassContext(disabled_pass=_NOT_FOR_HAND_BUILT):
-            generic.update(stock(tirx.transform.Filter(lambda f: HAND_BUILT in f.attrs)(module)))
-        return generic
+        ours = tirx.transform.Filter(lambda f: HAND_BUILT in f.attrs)(module)
+        generic.update(_hand_built_pipeline()(ours))
+        return tirx.transform.Apply(finish)(generic) if finish else generic
 
     return lower, *finishers
 
 
-def generate_code(module: tvm.IRModule, target: tvm.target.Target) -> relax.VMExecutable:
-    tirx.register_tir_pipeline(_PIPELINE, _tir_pipeline)
+def generate_code(
+    module: tvm.IRModule, target: tvm.target.Target, finish: Rewrite | None = None
+) -> relax.VMExecutable:
+    """`finish` gets each function once host and device code are apart."""
+    tirx.register_tir_pipeline(_PIPELINE, lambda: _tir_pipeline(finish))
     return relax.build(module, target, relax_pipeline=None, tir_pipeline=_PIPELINE)
 
 

@@ -1,22 +1,20 @@
 """The job that a convolution kernel is given, in the same words for every target."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-import numpy as np
-from tvm import tirx
-
-from targets.epilogue import Step
-from targets.graph import Extents
+from targets.stages import Parameter
+from targets.terms import Size, Value, nominal
 from targets.views import Placement
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def ceil_div(a: Any, b: Any) -> Any:
+    """For numbers or expressions that are not negative."""
+    return (a + b - 1) // b
 
 
-def round_up(a: int, multiple: int) -> int:
+def round_up(a: Any, multiple: int) -> Any:
     return ceil_div(a, multiple) * multiple
 
 
@@ -24,32 +22,52 @@ def round_up(a: int, multiple: int) -> int:
 class Window:
     """How the filter slides along one spatial axis."""
 
-    size: int
-    outputs: int
+    size: Size
+    outputs: Size
     taps: int = 1
     stride: int = 1
     dilation: int = 1
     pad_before: int = 0
+    pad_after: int = 0
 
-    def span(self, outputs: int) -> int:
+    def span(self, outputs: Any) -> Any:
         """How many padded input positions this many neighbouring outputs read."""
         return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
     @property
     def is_padded(self) -> bool:
-        return self.pad_before > 0 or self.span(self.outputs) > self.size
+        return self.pad_before > 0 or self.pad_after > 0
+
+    @property
+    def usual(self) -> "Window":
+        return replace(self, size=nominal(self.size), outputs=nominal(self.outputs))
 
 
 @dataclass(frozen=True)
 class ConvShape:
-    """A 2-D convolution. 1-D ones and products with a constant matrix have a single row."""
+    """A convolution in up to three dimensions, or a product with a constant matrix."""
 
-    batch: int | None
+    batch: Size
     channels: int
     filters: int
     rows: Window
     columns: Window
     groups: int = 1
+    planes: Window = Window(1, 1)
+
+    @property
+    def windows(self) -> tuple[Window, Window, Window]:
+        return self.planes, self.rows, self.columns
+
+    @property
+    def is_flat(self) -> bool:
+        return self.planes == Window(1, 1)
+
+    @property
+    def usual(self) -> "ConvShape":
+        """With numbers for its dynamic sizes, to plan by."""
+        planes, rows, columns = (window.usual for window in self.windows)
+        return replace(self, batch=nominal(self.batch), planes=planes, rows=rows, columns=columns)
 
     @property
     def group_channels(self) -> int:
@@ -61,56 +79,38 @@ class ConvShape:
 
     @property
     def taps(self) -> int:
-        return self.rows.taps * self.columns.taps
+        return math.prod(window.taps for window in self.windows)
 
     @property
-    def image_pixels(self) -> int:
-        return self.rows.outputs * self.columns.outputs
-
-    @property
-    def flops(self) -> int | None:
-        if self.batch is None:
-            return None
-        factors = (self.batch, self.image_pixels, self.filters, self.group_channels, self.taps)
-        return 2 * math.prod(factors)
+    def pixels(self) -> Size:
+        """Of the whole batch's output."""
+        return self.batch * math.prod(window.outputs for window in self.windows)
 
 
 @dataclass(frozen=True)
 class Stored:
     """One of a kernel's tensors: the buffer's shape, and where each element is in it."""
 
-    extents: Extents
+    parameter: Parameter
     placement: Placement
 
 
 @dataclass(frozen=True)
 class ConvTask:
-    """result = steps(convolution(source), operands). Equal tasks share one kernel."""
+    """result = epilogue(convolution(source), operands). Equal tasks share one kernel."""
 
     shape: ConvShape
     source: Stored
-    steps: tuple[Step, ...]
+    epilogue: Value
     operands: tuple[Stored, ...]
     result: Stored
 
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return tuple(tensor.parameter for tensor in (self.source, *self.operands, self.result))
 
-@dataclass(frozen=True)
-class ConvKernel:
-    """`function` takes (source, packed weights, *operands, result).
-
-    `pack` arranges [filters, channels / groups, rows, columns] weights as it reads them.
-    """
-
-    name: str
-    function: tirx.PrimFunc
-    pack: Callable[[np.ndarray], np.ndarray]
-
-
-@dataclass(frozen=True)
-class KernelLibrary:
-    """A target's own kernels, and what the shared planners need to know about them."""
-
-    accepts: Callable[[ConvShape], bool]
-    build: Callable[[ConvTask], ConvKernel]
-    prefers_channels_last: bool
-    takes_matrix_products: bool
+    @property
+    def flops(self) -> int | None:
+        shape = self.shape
+        flops = 2 * shape.pixels * shape.filters * shape.group_channels * shape.taps
+        return flops if isinstance(flops, int) else None

@@ -2,28 +2,34 @@
 
 import heapq
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+import tvm
 from tvm import relax
 
-from targets.convolution import ConvShape, KernelLibrary, Window
-from targets.epilogue import ELEMENTWISE, Earlier, Operand, Step
-from targets.graph import RESHAPES, Extents, Graph, Node, extents_of
-from targets.views import BATCH, CHANNEL, COLUMN, ROW, View
+from targets.convolution import ConvShape, Window
+from targets.epilogue import RESULT, operand
+from targets.formulas import Formula, own_axes
+from targets.graph import Graph, Node, array_of
+from targets.kernel_calls import KernelLibrary
+from targets.symbols import Symbols
+from targets.terms import Shape, Term, Value, nominal, substituted, walk
+from targets.views import BATCH, CHANNEL, COLUMN, PLANE, ROW, View
 
-# Kernels index with 32 bits; the margin leaves room for padding.
+# Kernels index static tensors with 32 bits; the margin leaves room for padding.
 MAX_ELEMENTS = 2**30
 MAX_ABSORBED_NODES = 32
 
 
 @dataclass(frozen=True)
 class Read:
-    """A tensor that a kernel reads: `value`, taken as `extents` and broadcast to `view`."""
+    """A tensor that a kernel reads. Each dimension of `view` is one of its own, or is broadcast."""
 
     value: relax.Expr
-    extents: Extents
     view: View
+    dimensions: tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
@@ -35,94 +41,90 @@ class Fusion:
     weights: np.ndarray
     source: Read
     view: View
-    steps: tuple[Step, ...] = ()
+    epilogue: Value = RESULT
     operands: tuple[Read, ...] = ()
 
-    @property
-    def is_convolution(self) -> bool:
-        return self.nodes[0].op != "matmul"
 
-
-def find_fusions(graph: Graph, library: KernelLibrary) -> list[Fusion]:
+def find_fusions(
+    graph: Graph, formulas: Mapping[Node, Formula], symbols: Symbols, library: KernelLibrary
+) -> list[Fusion]:
     fusions: list[Fusion] = []
     claimed: set[Node] = set()
     for node in graph.nodes:
-        if (anchor := _anchor(graph, node, library)) and library.accepts(anchor.shape):
-            fusions.append(_Growth(graph, anchor).longest(claimed))
+        if (anchor := _anchor(node, symbols, library)) and library.accepts(anchor.shape):
+            fusions.append(_Growth(graph, formulas, symbols, anchor).longest(claimed))
             claimed.update(fusions[-1].nodes)
     return fusions
 
 
-def _anchor(graph: Graph, node: Node, library: KernelLibrary) -> Fusion | None:
+def _anchor(node: Node, symbols: Symbols, library: KernelLibrary) -> Fusion | None:
     is_product = node.op == "matmul" and library.takes_matrix_products
-    if not is_product and node.op not in ("nn.conv1d", "nn.conv2d"):
+    if not is_product and node.op not in ("nn.conv1d", "nn.conv2d", "nn.conv3d"):
         return None
-    source, result = extents_of(node.args[0]), extents_of(node.var)
-    weights = graph.constant(node.args[1])
-    if not source or not result or weights is None:
+    source, result = symbols.shape(node.args[0]), symbols.shape(node.var)
+    if not source or not result or not isinstance(node.args[1], tvm.ir.GenericConst):
         return None
-    if max(math.prod(source.shape), math.prod(result.shape), weights.size) > MAX_ELEMENTS:
+    weights = array_of(node.args[1])
+    largest = max(nominal(math.prod(source)), nominal(math.prod(result)), weights.size)
+    if weights.dtype != np.float32 or largest > MAX_ELEMENTS:
         return None
     if not is_product:
         return _convolution(node, source, weights, result)
-    return (
-        _product(node, source, weights, result)
-        if min(len(source.shape), 2) == weights.ndim == 2
-        else None
-    )
+    return _product(node, source, weights, result) if weights.ndim == 2 else None
 
 
-def _convolution(node: Node, source: Extents, weights: np.ndarray, result: Extents) -> Fusion:
-    attrs = node.attrs
+def _whole(value: relax.Expr, view: View) -> Read:
+    return Read(value, view, tuple(range(len(view.dimensions))))
+
+
+def _convolution(node: Node, source: Shape, weights: np.ndarray, result: Shape) -> Fusion:
+    attrs, rank = node.attrs, weights.ndim - 2
     windows = [
         Window(
-            size=source.shape[2 + i],
-            outputs=result.shape[2 + i],
+            size=source[2 + i],
+            outputs=result[2 + i],
             taps=weights.shape[2 + i],
             stride=int(attrs.strides[i]),
             dilation=int(attrs.dilation[i]),
             pad_before=int(attrs.padding[i]),
+            pad_after=int(attrs.padding[rank + i]),
         )
-        for i in range(weights.ndim - 2)
+        for i in range(rank)
     ]
-    axes: tuple[int, ...] = (BATCH, CHANNEL, ROW, COLUMN)
-    if len(windows) == 1:
-        windows, weights, axes = (
-            [Window(1, 1), *windows],
-            weights[:, :, None],
-            (BATCH, CHANNEL, COLUMN),
-        )
-    batch = None if source.batched else source.shape[0]
-    rows, columns = windows
-    shape = ConvShape(batch, source.shape[1], result.shape[1], rows, columns, int(attrs.groups))
-    read = Read(node.args[0], source, View.of(axes, source.shape))
-    return Fusion((node,), shape, weights, read, View.of(axes, result.shape))
+    planes, rows, columns = [*[Window(1, 1)] * (3 - rank), *windows]
+    axes = (BATCH, CHANNEL, *(PLANE, ROW, COLUMN)[3 - rank :])
+    shape = ConvShape(source[0], source[1], result[1], rows, columns, int(attrs.groups), planes)
+    read = _whole(node.args[0], View.of(axes, source))
+    return Fusion((node,), shape, weights, read, View.of(axes, result))
 
 
-def _product(node: Node, source: Extents, weights: np.ndarray, result: Extents) -> Fusion:
-    """[batch, ..., K] @ [K, N] is a 1x1 convolution of one channels-last row."""
-    images, length = source.shape[0], math.prod(source.shape[1:-1])
+def _product(node: Node, source: Shape, weights: np.ndarray, result: Shape) -> Fusion:
+    """[..., rows, columns, K] @ [K, N] is a 1x1 convolution of channels-last images."""
+    *outer, height, width = 1, 1, *source[:-1]
+    images = math.prod(outer)
 
-    def view(extents: Extents) -> View:
-        flat = View.of((BATCH, COLUMN, CHANNEL), (images, length, extents.shape[-1]))
-        reshaped = flat.reshaped(extents.shape)
+    def view(shape: Shape) -> View:
+        flat = View.of((BATCH, ROW, COLUMN, CHANNEL), (images, height, width, shape[-1]))
+        reshaped = flat.reshaped(shape)
         assert reshaped is not None
         return reshaped
 
     channels, filters = weights.shape
-    batch = None if source.batched else images
-    shape = ConvShape(batch, channels, filters, Window(1, 1), Window(length, length))
-    read = Read(node.args[0], source, view(source))
-    return Fusion((node,), shape, weights.T[:, :, None, None], read, view(result))
+    shape = ConvShape(images, channels, filters, Window(height, height), Window(width, width))
+    return Fusion(
+        (node,), shape, weights.T[:, :, None], _whole(node.args[0], view(source)), view(result)
+    )
 
 
 class _Growth:
     """Extends a fusion node by node, in the graph's order."""
 
-    def __init__(self, graph: Graph, anchor: Fusion) -> None:
-        self._graph = graph
+    def __init__(
+        self, graph: Graph, formulas: Mapping[Node, Formula], symbols: Symbols, anchor: Fusion
+    ) -> None:
+        self._graph, self._formulas, self._symbols = graph, formulas, symbols
         self._fusion = anchor
-        self._values = {anchor.nodes[0].var: (Earlier(0), anchor.view)}
+        self._values = {anchor.nodes[0].var: (RESULT, anchor.view)}
 
     def longest(self, claimed: set[Node]) -> Fusion:
         best = self._fusion
@@ -133,7 +135,7 @@ class _Growth:
             if node in claimed or not self._absorb(node):
                 break
             # With no other user waiting, nothing but this node's value is needed outside.
-            if not waiting and self._values[node.var][0].index == len(self._fusion.steps):
+            if not waiting and str(node.var.ty.dtype) == "float32":
                 best = self._fusion
             for user in self._graph.users[node.var]:
                 if user.position not in waiting:
@@ -142,62 +144,51 @@ class _Growth:
         return best
 
     def _absorb(self, node: Node) -> bool:
-        extents = extents_of(node.var)
-        if extents is None or extents.batched != self._fusion.source.extents.batched:
-            return False
-        if node.op in ELEMENTWISE:
-            return self._absorb_elementwise(node, extents)
-        if node.op not in (*RESHAPES, "permute_dims") or node.args[0] not in self._values:
-            return False
-        if extents.batched and extents.shape[0] != self._fusion.source.extents.shape[0]:
-            return False
-        value, before = self._values[node.args[0]]
-        if math.prod(extents.shape) != math.prod(d.extent for ds in before.dimensions for d in ds):
-            return False
-        is_transpose = node.op == "permute_dims"
+        if node.op not in ("reshape", "permute_dims"):
+            formula = self._formulas.get(node)
+            return bool(formula and formula.kind == "plain" and self._absorb_formula(node, formula))
+        (value, before), shape = self._values[node.args[0]], self._symbols.shape(node.var)
+        assert shape is not None
         view = (
-            before.transposed(node.permutation) if is_transpose else before.reshaped(extents.shape)
+            before.reshaped(shape) if node.op == "reshape" else before.transposed(node.permutation)
         )
-        if view is None:
+        if view is not None:
+            self._extend(node, value, view, self._fusion.operands)
+        return view is not None
+
+    def _absorb_formula(self, node: Node, formula: Formula) -> bool:
+        """Only if it reads our values in their own places, and others by broadcasting."""
+        inside = [value for value in formula.inputs if value in self._values]
+        views, axes = {self._values[value][1] for value in inside}, own_axes(formula.shape)
+        if len(views) != 1 or any(self._symbols.shape(x) != formula.shape for x in inside):
             return False
-        self._values[node.var] = value, view
-        self._fusion = replace(self._fusion, nodes=(*self._fusion.nodes, node), view=view)
+        (view,), operands = views, list(self._fusion.operands)
+        leaves: dict[Term, Value] = {}
+        for read in formula.reads:
+            value, index = formula.inputs[read.arguments[0]], read.arguments[1:]
+            moving = [i for i in index if i != 0]
+            if value in self._values and index == axes:
+                leaves[read] = self._values[value][0]
+            elif (
+                value in self._values
+                or read.dtype != "float32"
+                or len(moving) != len(set(moving) & set(axes))
+            ):
+                return False
+            else:
+                leaves[read] = operand(len(operands))
+                operands.append(
+                    Read(value, view, tuple(index.index(a) if a in moving else None for a in axes))
+                )
+        outside_reads = walk(formula.body, enters=lambda term: term.op != "element")
+        if any(term.op in ("axis", "reduce", "guarded") for term in outside_reads):
+            return False
+        self._extend(node, substituted(formula.body, leaves), view, tuple(operands))
         return True
 
-    def _absorb_elementwise(self, node: Node, extents: Extents) -> bool:
-        inside = [a for a in node.args if a in self._values]
-        views = {self._values[a][1] for a in inside}
-        if len(views) != 1 or any(extents_of(a) != extents for a in inside):
-            return False
-        (view,) = views
-        operands = list(self._fusion.operands)
-        arguments: list[Earlier | Operand | float] = []
-        for argument in node.args:
-            constant = self._graph.constant(argument)
-            if argument in self._values:
-                arguments.append(self._values[argument][0])
-            elif constant is not None and constant.size == 1:
-                arguments.append(float(constant.item()))
-            elif operand := _operand_extents(node, argument, extents):
-                arguments.append(Operand(len(operands)))
-                operands.append(Read(argument, operand, view))
-            else:
-                return False
-        if node.op == "nn.leakyrelu":
-            arguments.append(float(node.attrs.alpha))
-        steps = (*self._fusion.steps, Step(str(node.op), tuple(arguments)))
-        self._values[node.var] = Earlier(len(steps)), view
+    def _extend(self, node: Node, value: Value, view: View, operands: tuple[Read, ...]) -> None:
+        self._values[node.var] = value, view
         nodes = (*self._fusion.nodes, node)
         self._fusion = replace(
-            self._fusion, nodes=nodes, view=view, steps=steps, operands=tuple(operands)
+            self._fusion, nodes=nodes, view=view, epilogue=value, operands=operands
         )
-        return True
-
-
-def _operand_extents(node: Node, argument: relax.Expr, result: Extents) -> Extents | None:
-    extents = extents_of(argument)
-    if extents is None or node.op != "nn.prelu" or argument.same_as(node.args[0]):
-        return extents
-    # PRelu's slopes lie along its axis, not along the last.
-    axis = int(node.attrs.axis) % len(result.shape)
-    return Extents(extents.shape + (1,) * (len(result.shape) - 1 - axis))

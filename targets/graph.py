@@ -7,20 +7,7 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, tirx
-
-# Stands for a dynamic batch when shapes are compared. Above 1, so that it never broadcasts.
-NOMINAL_BATCH = 2
-
-RESHAPES = ("reshape", "expand_dims", "squeeze")
-
-
-@dataclass(frozen=True)
-class Extents:
-    """A float32 tensor's shape. If `batched`, its first dimension is known only at run time."""
-
-    shape: tuple[int, ...]
-    batched: bool = False
+from tvm import relax
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,19 +36,6 @@ class Node:
         rank = self.var.ty.ndim
         axes = self.attrs.axes
         return tuple(int(a) % rank for a in (reversed(range(rank)) if axes is None else axes))
-
-
-def extents_of(value: relax.Expr) -> Extents | None:
-    """None unless `value` is a non-empty float32 tensor whose shape is static but for the batch."""
-    kind = value.ty
-    if not isinstance(kind, relax.TensorType) or str(kind.dtype) != "float32":
-        return None
-    if not isinstance(kind.shape, relax.ShapeExpr):
-        return None
-    sizes = [int(s) if isinstance(s, tirx.IntImm) else None for s in kind.shape.values]
-    if None in sizes[1:] or 0 in sizes:
-        return None
-    return Extents(tuple(size or NOMINAL_BATCH for size in sizes), batched=None in sizes)
 
 
 def relax_functions(
@@ -97,40 +71,17 @@ def variables_in(value: relax.Expr) -> list[relax.Var]:
 
 class Graph:
     def __init__(self, function: relax.Function) -> None:
-        self.function = function
-        self.nodes: list[Node] = []
+        bindings = enumerate(bindings_of(function))
+        self.nodes = [Node(position, b, _operator_name(b)) for position, b in bindings]
         self.users: dict[relax.Var, list[Node]] = defaultdict(list)
-        self._constants: dict[relax.Var, np.ndarray] = {}
-        for position, binding in enumerate(bindings_of(function)):
-            node = Node(position, binding, _operator_name(binding))
-            if (folded := self._fold(node)) is not None:
-                self._constants[node.var] = folded
-                continue
-            self.nodes.append(node)
-            for var in variables_in(binding.value):
+        self._positions = {node.var: node.position for node in self.nodes}
+        for node in self.nodes:
+            for var in variables_in(node.binding.value):
                 self.users[var].append(node)
 
-    def constant(self, value: relax.Expr) -> np.ndarray | None:
-        """The value as an array, if it is known at compile time."""
-        if isinstance(value, tvm.ir.GenericConst):
-            return array_of(value)
-        if isinstance(value, tirx.FloatImm | tirx.IntImm):
-            return np.asarray(value.value)
-        return self._constants.get(value)
-
-    def is_folded(self, value: relax.Expr) -> bool:
-        """Whether this is a variable whose binding was replaced by a constant."""
-        return value in self._constants
-
-    def _fold(self, node: Node) -> np.ndarray | None:
-        """Rearrange the weights and biases that the importer wraps in reshapes and transposes."""
-        if node.op not in (*RESHAPES, "permute_dims") or not (extents := extents_of(node.var)):
-            return None
-        if (array := self.constant(node.args[0])) is None or extents.batched:
-            return None
-        if node.op == "permute_dims":
-            return array.transpose(node.permutation)
-        return array.reshape(extents.shape)
+    def position(self, value: relax.Expr) -> int:
+        """Parameters and constants come before every node."""
+        return self._positions.get(value, -1)
 
 
 def _operator_name(binding: relax.Binding) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import tvm
 from tvm import relax, te, tirx, topi
 
+from targets.arithmetic import Arithmetic
 from targets.intrinsics import Expr, extreme, opaque
 
 Legalizer = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
@@ -38,11 +39,6 @@ def _broadcast_load(tensor: te.Tensor, index: tuple[Expr, ...]) -> Expr:
     return tensor(*(size - 1 if topi.utils.equal_const_int(size, 1) else i for i, size in pairs))
 
 
-def _tanh(x: Expr) -> Expr:
-    """TVM's is a quotient of exponentials, which has no correct digit near zero."""
-    return tirx.call_pure_extern(str(x.ty), "tanhf" if str(x.ty) == "float32" else "tanh", x)
-
-
 def _reshape(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     """With dynamic sizes it stays a view: a fused copy would divide by them for each element."""
     sizes = [*call.args[0].ty.shape.values, *call.ty.shape.values]
@@ -59,13 +55,15 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "maximum": lambda a, b: extreme("maximum", a, b),
     "minimum": lambda a, b: extreme("minimum", a, b),
     "nn.relu": lambda x: extreme("maximum", x, tirx.const(0, str(x.ty))),
-    "tanh": _tanh,
+    "tanh": Arithmetic().tanh,
 }
 
 
-def legalize_operators() -> tvm.transform.Pass:
+def legalize_operators(copies_reshapes: bool) -> tvm.transform.Pass:
+    """Turn each operator into a call of a TIR function. TVM can fuse a reshape only as a copy."""
     replacements = {
         f"relax.{name}": _elementwise(name.removeprefix("nn."), formula)
         for name, formula in _FORMULAS.items()
     }
-    return relax.transform.LegalizeOps({**replacements, "relax.reshape": _reshape})
+    reshape = _reshape if copies_reshapes else lambda _, call: call
+    return relax.transform.LegalizeOps({**replacements, "relax.reshape": reshape})

@@ -1,28 +1,27 @@
-"""Rewrite a Relax function to call our kernels, and choose the layout of each tensor between them.
+"""Rewrite Relax functions to call our kernels.
 
-A tensor goes channels-last only from one of our kernels to another. Every other node sees the
-model's own layout, and a transpose is emitted only where the two meet.
+Only a node that is not ours sees the model's own layout, and a copy is made only where they meet.
 """
 
+import functools
 from dataclasses import dataclass
 
-import numpy as np
 import tvm
 from tvm import relax
 
-from targets.convolution import ConvKernel, ConvTask, KernelLibrary, Stored
+from targets.attention import compute_product
+from targets.convolution import ConvTask, Stored
+from targets.formulas import Formula, formula_of
 from targets.fusion import Fusion, Read, find_fusions
-from targets.graph import (
-    Extents,
-    Graph,
-    Node,
-    extents_of,
-    relax_functions,
-    variables_in,
-    with_bindings,
-)
-from targets.provenance import Origins, merged, spread_origins
-from targets.views import broadcast_strides, channels_first_order, channels_last_order
+from targets.graph import Graph, Node, relax_functions, variables_in, with_bindings
+from targets.inlining import Deferred
+from targets.kernel_calls import Calls, KernelLibrary, Kernels
+from targets.provenance import Origins
+from targets.siblings import extents_of, merged_fusion, sibling_groups, strides_within
+from targets.stages import Parameter
+from targets.strided import Order, Strided, plain_order
+from targets.terms import Shape
+from targets.values import Values
 
 
 @dataclass(frozen=True)
@@ -35,134 +34,133 @@ class Lowered:
 
 
 def lower_to_kernels(module: tvm.IRModule, origins: Origins, library: KernelLibrary) -> Lowered:
-    kernels, origins = _Kernels(relax.BlockBuilder(module), library), dict(origins)
+    kernels, origins = Kernels(module, library), dict(origins)
     for symbol, function in relax_functions(module, dataflow_only=True):
-        kernels.builder.update_func(symbol, _Lowering(function, origins, kernels).run())
+        lowering = _Lowering(module, Graph(function), Calls(kernels, origins))
+        kernels.builder.update_func(symbol, with_bindings(function, lowering.run()))
     module = relax.transform.DeadCodeElimination()(kernels.builder.get())
-    return Lowered(module, spread_origins(module, origins), kernels.flops)
-
-
-class _Kernels:
-    """Our kernels in a module, each built once."""
-
-    def __init__(self, builder: relax.BlockBuilder, library: KernelLibrary) -> None:
-        self.builder, self.library = builder, library
-        self.flops: dict[str, int | None] = {}
-        self._built: dict[ConvTask, tuple[ConvKernel, relax.GlobalVar]] = {}
-
-    def for_task(self, task: ConvTask) -> tuple[ConvKernel, relax.GlobalVar]:
-        if task not in self._built:
-            kernel = self.library.build(task)
-            name = self.builder.add_func(kernel.function, f"{kernel.name}_{len(self._built)}")
-            self._built[task] = kernel, name
-            self.flops[name.name_hint] = task.shape.flops
-        return self._built[task]
+    return Lowered(module, origins, kernels.flops)
 
 
 class _Lowering:
-    """Rewrites one function, and adds to `origins`."""
-
-    def __init__(self, function: relax.Function, origins: Origins, kernels: _Kernels) -> None:
-        self._graph = Graph(function)
-        self._origins, self._kernels, self._library = origins, kernels, kernels.library
-        self._fusions = find_fusions(self._graph, self._library)
-        self._fused = {node for fusion in self._fusions for node in fusion.nodes}
-        self._convolved = {f.source.value for f in self._fusions if f.is_convolution}
-        self._bindings: list[relax.Binding] = []
-        # A variable keeps its identity in the model's layout; these are its channels-last twins.
-        self._twins: dict[relax.Var, relax.Var] = {}
-        self._only_channels_last: set[relax.Var] = set()
-        self._emitted_constants: set[relax.Var] = set()
-
-    def run(self) -> relax.Function:
-        ending_at = {fusion.nodes[-1]: fusion for fusion in self._fusions}
-        for node in self._graph.nodes:
-            if node in ending_at:
-                self._emit_kernel(ending_at[node])
-            elif node not in self._fused:
-                self._emit_generic(node)
-        return with_bindings(self._graph.function, self._bindings)
-
-    def _bind(self, var: relax.Var, value: relax.Expr) -> None:
-        self._bindings.append(relax.VarBinding(var, self._kernels.builder.normalize(value)))
-
-    def _plain(self, value: relax.Expr) -> relax.Expr:
-        """Make sure that `value` is defined in the model's own layout."""
-        if value in self._only_channels_last:
-            self._only_channels_last.remove(value)
-            order = channels_first_order(value.ty.ndim)
-            self._bind(value, relax.op.permute_dims(self._twins[value], list(order)))
-        elif self._graph.is_folded(value) and value not in self._emitted_constants:
-            self._emitted_constants.add(value)
-            self._bind(
-                value,
-                relax.const(tvm.runtime.tensor(np.array(self._graph.constant(value), order="C"))),
-            )
-        return value
-
-    def _emit_generic(self, node: Node) -> None:
-        for var in variables_in(node.binding.value):
-            self._plain(var)
-        self._bindings.append(node.binding)
-        # A channels-last model transposes into each convolution. Our kernels read the original.
-        rank = node.var.ty.ndim if node.op == "permute_dims" else 0
-        if rank >= 3 and node.permutation == channels_first_order(rank):
-            self._twins[node.var] = node.args[0]
-
-    def _read(self, read: Read) -> tuple[relax.Expr, Stored]:
-        own = extents_of(read.value)
-        assert own is not None
-        channels_last = read.value in self._twins and read.extents == own
-        strides = broadcast_strides(read.extents.shape, len(read.view.dimensions), channels_last)
-        placement = read.view.placement(strides)
-        if channels_last:
-            return self._twins[read.value], Stored(_moved_last(own), placement)
-        return self._plain(read.value), Stored(own, placement)
-
-    def _stores_channels_last(self, fusion: Fusion) -> bool:
-        result = fusion.nodes[-1].var
-        if not self._library.prefers_channels_last or not fusion.is_convolution:
-            return False
-        rearranged = result.ty.ndim != fusion.nodes[0].var.ty.ndim or any(
-            node.op == "permute_dims" for node in fusion.nodes
-        )
-        only_read_by_kernels = all(user in self._fused for user in self._graph.users[result])
-        return result in self._convolved or (only_read_by_kernels and not rearranged)
-
-    def _emit_kernel(self, fusion: Fusion) -> None:
-        result = fusion.nodes[-1].var
-        extents = extents_of(result)
-        assert extents is not None
-        rank, channels_last = len(extents.shape), self._stores_channels_last(fusion)
-        placement = fusion.view.placement(broadcast_strides(extents.shape, rank, channels_last))
-        source, stored_source = self._read(fusion.source)
-        operands = [self._read(read) for read in fusion.operands]
-        task = ConvTask(
-            fusion.shape,
-            stored_source,
-            fusion.steps,
-            tuple(stored for _, stored in operands),
-            Stored(_moved_last(extents) if channels_last else extents, placement),
-        )
-        kernel, name = self._kernels.for_task(task)
-        arguments = [
-            source,
-            relax.const(tvm.runtime.tensor(kernel.pack(fusion.weights))),
-            *(v for v, _ in operands),
+    def __init__(self, module: tvm.IRModule, graph: Graph, calls: Calls) -> None:
+        self._graph, self._calls, self._library = graph, calls, calls.library
+        self._values = Values(graph, calls, compute_product)
+        self._formulas = {
+            node: formula
+            for node in graph.nodes
+            if (formula := formula_of(node, module, calls.symbols))
+            and (formula.kind != "product" or self._library.takes_matrix_products)
+        }
+        fusions = find_fusions(graph, self._formulas, calls.symbols, self._library)
+        self._ending_at = {fusion.nodes[-1]: fusion for fusion in fusions}
+        self._fused = {node for fusion in fusions for node in fusion.nodes}
+        free = [
+            f
+            for f in fusions
+            if self._goes_channels_last(f) and not self._concatenation_of(f.nodes[-1].var)
         ]
-        origins = merged(self._origins.get(node.var, ()) for node in fusion.nodes)
-        self._origins[result] = origins
-        if not channels_last:
-            self._bind(result, relax.call_tir(name, arguments, result.ty))
-            return
-        shape = [result.ty.shape.values[i] for i in channels_last_order(rank)]
-        twin = relax.DataflowVar("channels_last", relax.TensorType(shape, "float32"))
-        self._bind(twin, relax.call_tir(name, arguments, twin.ty))
-        self._twins[result], self._origins[twin] = twin, origins
-        self._origins[result] = origins[-1:]
-        self._only_channels_last.add(result)
+        self._siblings = {f.nodes[-1]: group for group in sibling_groups(free) for f in group}
 
+    def run(self) -> list[relax.Binding]:
+        for node in self._graph.nodes:
+            if group := self._siblings.get(node):
+                if node is min((f.nodes[-1] for f in group), key=lambda last: last.position):
+                    self._convolve_together(group)
+            elif node in self._ending_at:
+                self._convolve(self._ending_at[node])
+            elif node in self._fused:
+                continue
+            elif node in self._formulas:
+                self._values.defer(node.var, self._formulas[node])
+            elif (shape := self._new_shape(node)) is not None:
+                self._values.reshape(node.var, node.args[0], shape)
+            else:
+                for var in variables_in(node.binding.value):
+                    self._values.define(var)
+                self._calls.bindings.append(node.binding)
+        return self._calls.bindings
 
-def _moved_last(extents: Extents) -> Extents:
-    order = channels_last_order(len(extents.shape))
-    return Extents(tuple(extents.shape[i] for i in order), extents.batched)
+    def _new_shape(self, node: Node) -> Shape | None:
+        return self._calls.symbols.shape(node.var) if node.op == "reshape" else None
+
+    def _is_ours(self, node: Node) -> bool:
+        return node in self._fused or node in self._formulas or node.op == "reshape"
+
+    def _read(self, read: Read, order: Order | None = None) -> tuple[relax.Expr, Stored]:
+        """`order` suits the kernel, and is used if the value has yet to be computed."""
+        waiting = self._values.of(read.value)
+        is_free = (
+            isinstance(waiting, Deferred)
+            and not waiting.formula.is_view
+            and waiting.formula.kind != "concat"
+        )
+        tensor = self._values.stored(read.value, order if is_free else None)
+        strides = [
+            0 if dimension is None else tensor.strides[dimension] for dimension in read.dimensions
+        ]
+        return tensor.buffer, Stored(
+            self._calls.parameter(tensor.buffer), read.view.placement(strides, tensor.offset)
+        )
+
+    def _goes_channels_last(self, fusion: Fusion) -> bool:
+        users = self._graph.users[fusion.nodes[-1].var]
+        return self._library.prefers_channels_last and any(map(self._is_ours, users))
+
+    def _call(
+        self, fusion: Fusion, place: Strided, parameter: Parameter, into: relax.Var | None = None
+    ) -> relax.Var:
+        order = (
+            fusion.source.view.channels_last_order()
+            if self._library.prefers_channels_last
+            else None
+        )
+        buffers, (source, *operands) = zip(
+            self._read(fusion.source, order), *map(self._read, fusion.operands), strict=True
+        )
+        result = Stored(parameter, fusion.view.placement(place.strides, place.offset))
+        task = ConvTask(fusion.shape, source, fusion.epilogue, tuple(operands), result)
+        return self._calls.call(task, buffers, [n.var for n in fusion.nodes], into, fusion.weights)
+
+    def _convolve_together(self, group: list[Fusion]) -> None:
+        whole = merged_fusion(group)
+        shape, offset = extents_of(whole, whole.shape.filters), 0
+        buffer = self._call(
+            whole,
+            Strided.dense(whole.source.value, shape, plain_order(shape)),
+            Parameter("float32", shape),
+        )
+        for fusion in group:
+            var, strides = fusion.nodes[-1].var, strides_within(fusion, whole.shape.filters)
+            assert strides is not None
+            self._values.put(
+                var,
+                Strided(buffer, self._calls.parameter(var).shape, strides, offset, is_whole=False),
+            )
+            offset += fusion.shape.filters
+
+    def _convolve(self, fusion: Fusion) -> None:
+        var, write = fusion.nodes[-1].var, functools.partial(self._call, fusion)
+        shape = self._calls.parameter(var).shape
+        order = (
+            fusion.view.channels_last_order()
+            if self._goes_channels_last(fusion)
+            else plain_order(shape)
+        )
+        if joining := self._concatenation_of(var):
+            return self._values.write_part(var, *joining, order, write)
+        parameter = Parameter("float32", tuple(shape[dimension] for dimension in order))
+        buffer = write(Strided.dense(var, shape, order), parameter, None)
+        self._values.put(var, Strided.dense(buffer, shape, order))
+
+    def _concatenation_of(self, var: relax.Var) -> tuple[relax.Var, Formula] | None:
+        """One whose sizes are known as soon as this part's are."""
+        for user in self._graph.users[var]:
+            formula = self._formulas.get(user)
+            if (
+                formula
+                and formula.kind == "concat"
+                and isinstance(formula.shape[formula.joined_axis], int)
+            ):
+                return user.var, formula
+        return None

@@ -19,9 +19,10 @@ def build_report(model: Model, path: Path) -> list[str]:
         *(f"  output   {spec}" for spec in model.outputs),
         f"  kernels  {len(model.kernels) - generic} ours, {generic} generic",
     ]
-    if generic and any(isinstance(size, str) for spec in model.inputs for size in spec.shape[1:]):
+    is_dynamic = any(isinstance(size, str) for spec in model.inputs for size in spec.shape[1:])
+    if generic and is_dynamic and model.target.startswith("cuda"):
         lines.append(
-            "  Our kernels need every size but the batch fixed. For speed, give --input-shapes."
+            "  Our CUDA convolution needs a fixed image size. For speed, give --input-shapes."
         )
     return [*lines, *verification_report(model.verification)]
 

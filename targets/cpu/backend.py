@@ -1,4 +1,4 @@
-"""The CPU target: which kernel a convolution gets, and how the library is made."""
+"""The CPU target: which kernel a task gets, and how the library is made."""
 
 from pathlib import Path
 
@@ -6,12 +6,19 @@ import tvm
 from tvm import tirx
 
 from targets.codegen import generate_code, link_library
-from targets.convolution import ConvKernel, ConvTask, KernelLibrary
+from targets.cpu.depthwise import depthwise_kernel, is_depthwise
 from targets.cpu.direct import direct_kernel
+from targets.cpu.formulas import formula_kernel
 from targets.cpu.generic import schedule_generic
+from targets.cpu.procedures import schedule_procedure
+from targets.cpu.products import attention_kernel, product_kernel
 from targets.cpu.spec import CpuSpec
 from targets.cpu.winograd import plan_winograd, winograd_kernel
+from targets.kernel_calls import KernelLibrary, Task
+from targets.loops import PROCEDURE, Kernel
+from targets.matrix_tasks import AttentionTask, ProductTask
 from targets.products import BuildOptions, BuiltKernel
+from targets.stages import FormulaTask
 from targets.toolchain import compile_cached
 
 
@@ -26,12 +33,20 @@ class CpuBackend:
         self.tvm_target = llvm_target(cpu)
         self.kernels = KernelLibrary(
             accepts=lambda shape: True,
-            build=self._convolution,
+            build=self._kernel,
             prefers_channels_last=True,
             takes_matrix_products=True,
         )
 
-    def _convolution(self, task: ConvTask) -> ConvKernel:
+    def _kernel(self, task: Task) -> Kernel:
+        if isinstance(task, FormulaTask):
+            return formula_kernel(task, self._cpu)
+        if isinstance(task, ProductTask):
+            return product_kernel(task, self._cpu)
+        if isinstance(task, AttentionTask):
+            return attention_kernel(task, self._cpu)
+        if is_depthwise(task.shape):
+            return depthwise_kernel(task, self._cpu)
         if self._options.uses_winograd and (plan := plan_winograd(task.shape, self._cpu)):
             return winograd_kernel(task, plan, self._cpu)
         return direct_kernel(task, self._cpu)
@@ -39,7 +54,9 @@ class CpuBackend:
     def schedule_generic(self, module: tvm.IRModule) -> tvm.IRModule:
         module = module.clone()
         for name, function in module.functions_items():
-            if isinstance(function, tirx.PrimFunc) and "tirx.is_scheduled" not in function.attrs:
+            if PROCEDURE in function.attrs:
+                module[name] = schedule_procedure(function)
+            elif isinstance(function, tirx.PrimFunc) and "tirx.is_scheduled" not in function.attrs:
                 module[name] = schedule_generic(function, self._options.fuses)
         return module
 

@@ -3,46 +3,89 @@
 from dataclasses import dataclass
 
 import numpy as np
-from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from targets.convolution import ConvKernel, ConvShape, ConvTask, ceil_div
+from targets.arithmetic import Expr
+from targets.convolution import ConvShape, ConvTask, ceil_div
+from targets.cpu.jobs import MIN_PARALLEL_WORK, jobs
 from targets.cpu.microkernel import ChannelVectors, RegisterTile, choose_tile, multiply_tile
 from targets.cpu.spec import CpuSpec
-from targets.cpu.tensors import ResultWriter, channels_last_copy, unflatten
-from targets.cpu.vectors import Vectors
-from targets.epilogue import Expr
-from targets.loops import ConvBuffers, conv_function, when
-from targets.views import CHANNEL, COLUMN, ROW
+from targets.cpu.tensors import ResultWriter, channels_last_copy, flat_offset, unflatten
+from targets.cpu.vectors import CACHE_LINE_FLOATS, Vectors, prefetch
+from targets.loops import ConvBuffers, Kernel, bound, conv_function, digits, either, smaller, when
+from targets.symbols import in_kernel
+from targets.views import CHANNEL, COLUMN, PLANE, ROW
+
+# A panel of weights passes over at most this many pixels, whose partial sums must stay in cache.
+MAX_CHUNK_PIXELS = 256
+MIN_JOBS = 8
+# Plans for a dynamic number of pixels suit at least this many.
+MIN_DYNAMIC_PIXELS = 48
 
 
 @dataclass(frozen=True)
 class DirectPlan:
-    """One task of the thread pool computes `blocks` register tiles of pixels by `panels`."""
+    """One job computes up to `blocks` register tiles of pixels by `panels`.
+
+    Weights that do not stay in cache are `streamed`: taken in slices of at most `slice_bytes`, each
+    fetched while the one before it is in use. Tensors that are far larger than the cache are
+    fetched one tile ahead.
+    """
 
     tile: RegisterTile
     blocks: int
     panels: int
+    streamed: bool
+    slice_bytes: int
+    fetches_source: bool
+    fetches_results: bool
 
 
 def plan_direct(shape: ConvShape, cpu: CpuSpec) -> DirectPlan:
-    pixels = (shape.batch or 1) * shape.image_pixels
-    tile = choose_tile(cpu, pixels, shape.group_filters)
-    if 4 * shape.filters * shape.group_channels * shape.taps <= cpu.l2_bytes // 4:
+    pixels = shape.usual.pixels
+    pixels = pixels if isinstance(shape.pixels, int) else max(pixels, MIN_DYNAMIC_PIXELS)
+    tile, slice_bytes = choose_tile(cpu, pixels, shape.group_filters), cpu.l2_bytes // 12
+    panels = ceil_div(shape.group_filters, tile.vectors * cpu.lanes) * shape.groups
+    fetches = [4 * pixels * n > 2 * cpu.l2_bytes for n in (shape.channels, shape.filters)]
+    is_small = 4 * shape.filters * shape.group_channels * shape.taps <= cpu.l2_bytes // 4
+    if is_small and pixels >= MIN_JOBS * tile.rows:
         # The weights stay in cache anyway, so finish each pixel and write memory in order.
-        panels = ceil_div(shape.group_filters, tile.vectors * cpu.lanes)
-        return DirectPlan(tile, blocks=1, panels=panels * shape.groups)
-    # One panel at a time passes over as many pixels as stay in cache.
-    block_bytes = 4 * tile.rows * shape.group_channels * shape.rows.stride * shape.columns.stride
-    blocks = ceil_div(pixels, tile.rows)
-    chunks = ceil_div(blocks, max(1, cpu.l2_bytes // 2 // block_bytes))
-    return DirectPlan(tile, blocks=ceil_div(blocks, chunks), panels=1)
+        return DirectPlan(tile, 1, panels, False, cpu.l2_bytes, *fetches)
+    blocks = MAX_CHUNK_PIXELS // tile.rows
+    # Few panels cannot be dealt out evenly, so the pixels are cut too.
+    parts = 1 if panels % 2 == 0 or panels >= MIN_JOBS * 2 else 2
+    return DirectPlan(
+        tile,
+        min(blocks, ceil_div(ceil_div(pixels, tile.rows), parts)),
+        1,
+        True,
+        slice_bytes,
+        *fetches,
+    )
 
 
-def direct_kernel(task: ConvTask, cpu: CpuSpec) -> ConvKernel:
+def direct_kernel(task: ConvTask, cpu: CpuSpec) -> Kernel:
     kernel = _DirectKernel(task, plan_direct(task.shape, cpu), Vectors(cpu.lanes))
     function = conv_function(task, kernel.panel_count * kernel.panel_size, kernel.emit)
-    return ConvKernel("direct_conv", function, kernel.pack)
+    return Kernel("direct_conv", function, kernel.pack)
+
+
+@dataclass(frozen=True)
+class _Depth:
+    """The window as `slices` of `runs`, each of `steps` floats that lie side by side.
+
+    A run is `taps` of the window's columns, or else one of `pieces` of a tap's channels.
+    """
+
+    slices: int
+    runs: int
+    steps: int
+    taps: int
+    pieces: int
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return next(n for n in range(max(1, min(number, most)), 0, -1) if number % n == 0)
 
 
 class _DirectKernel:
@@ -50,9 +93,9 @@ class _DirectKernel:
         self._task, self._shape, self._plan, self._vectors = task, task.shape, plan, vectors
         self._filters = ChannelVectors(task.shape.group_filters, vectors.lanes)
         self._group_panels = ceil_div(self._filters.count, plan.tile.vectors)
+        self._width = plan.tile.vectors * vectors.lanes
         self.panel_count = task.shape.groups * self._group_panels
-        depth = task.shape.taps * task.shape.group_channels
-        self.panel_size = depth * plan.tile.vectors * vectors.lanes
+        self.panel_size = task.shape.taps * task.shape.group_channels * self._width
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         shape = self._shape
@@ -60,77 +103,177 @@ class _DirectKernel:
         matrices = by_group.transpose(0, 3, 2, 1).reshape(shape.groups, -1, shape.group_filters)
         return self._filters.pack(matrices, self._plan.tile.vectors)
 
+    def _cut_depth(self) -> _Depth:
+        shape, most = self._shape, self._plan.slice_bytes // (4 * self._width)
+        # Where it can, one run takes a whole row of the window: it is contiguous in memory.
+        is_dense = (
+            shape.groups == shape.columns.dilation == 1
+            and self._placement.stride(COLUMN) == shape.channels
+        )
+        taps = shape.columns.taps if is_dense and shape.columns.taps * shape.channels <= most else 1
+        steps = _largest_divisor(taps * shape.group_channels, most)
+        steps = steps if 8 * steps >= most else taps * shape.group_channels
+        pieces = taps * shape.group_channels // steps
+        runs = _largest_divisor(total := shape.taps // taps * pieces, most // steps)
+        return _Depth(total // runs, runs, steps, taps, pieces)
+
     def emit(self, buffers: ConvBuffers) -> None:
         shape, plan = self._shape, self._plan
         self._buffers = buffers
-        self._writer = ResultWriter(self._task, buffers, self._vectors)
+        self._writer = ResultWriter(self._task, buffers, self._vectors, shape.group_filters)
         self._source, self._placement = buffers.source, self._task.source.placement
         scattered = shape.channels > 1 and self._placement.stride(CHANNEL) != 1
-        if scattered or shape.rows.is_padded or shape.columns.is_padded:
+        if scattered or any(window.is_padded for window in shape.windows):
             self._source, self._placement = channels_last_copy(self._task, buffers, padded=True)
+        self._depth, self._pixels = self._cut_depth(), in_kernel(shape.pixels)
 
-        rows = plan.tile.rows
-        pixels = buffers.batch * shape.image_pixels
-        blocks = (pixels + rows - 1) // rows
-        passes = self.panel_count // plan.panels
-        with T.parallel((blocks + plan.blocks - 1) // plan.blocks * passes) as job:
-            with T.serial(plan.blocks) as i:
-                block = T.bind(job // passes * plan.blocks + i)
-                with when(block < blocks):
-                    # The last block overlaps its neighbour, so that all have the same size.
-                    first = T.bind(tirx.min(block * rows, pixels - rows))
-                    windows = [self._window_start(first + row) for row in range(rows)]
-                    with T.serial(plan.panels) as j:
-                        self._emit_tile(first, windows, T.bind(job % passes * plan.panels + j))
+        blocks, passes = ceil_div(self._pixels, plan.tile.rows), self.panel_count // plan.panels
+        chunks = ceil_div(blocks, plan.blocks)
+        work = shape.usual.pixels * self.panel_count * self.panel_size // self._vectors.lanes
+        with jobs(
+            chunks * passes, work >= 4 * MIN_PARALLEL_WORK or not isinstance(blocks, int)
+        ) as job:
+            panel, chunk = digits(job, passes)
+            if not plan.streamed:
+                first = bound(chunk * plan.tile.rows)
+                windows = self._windows(first)
+                with T.serial(plan.panels) as panel:
+                    self._fetch_results(first + plan.tile.rows, panel)
+                    self._finish(self._multiply(windows, panel, 0), first, panel)
+                return
+            top, bottom = (bound((chunk + end) * blocks // chunks) for end in (0, 1))
+            self._stream(top, bound(bottom - top), panel)
 
-    def _window_start(self, pixel: Expr) -> Expr:
-        shape = self._shape
-        is_pointwise = (shape.taps, shape.rows.stride, shape.columns.stride) == (1, 1, 1)
-        if is_pointwise and (stride := self._placement.pixel_stride()) is not None:
-            return pixel * stride
-        image, y, x = unflatten(self._task, pixel)
-        offset = self._placement.pixel_offset(
-            image, y * shape.rows.stride, x * shape.columns.stride
+    def _stream(self, first_block: Expr, blocks: Expr, panel: Expr) -> None:
+        """One panel, slice by slice, over a chunk of pixels."""
+        tile, depth, vectors = self._plan.tile, self._depth, self._vectors
+        partial = (
+            vectors.allocate(self._plan.blocks * tile.rows * tile.vectors)
+            if depth.slices > 1
+            else None
         )
-        return offset if isinstance(offset, int) else T.bind(offset)
+        with T.serial(depth.slices) as part, T.serial(blocks) as block:
+            first = bound((first_block + block) * tile.rows)
+            with when(part >= depth.slices - 1):
+                self._fetch_results(first + tile.rows, panel)
+            sums = self._multiply(self._windows(first), panel, part, block)
+            if partial is None:
+                return self._finish(sums, first, panel)
+            start = bound(block * tile.rows * self._width)
 
-    def _emit_tile(self, first_pixel: Expr, windows: list[Expr], panel: Expr) -> None:
-        shape, tile, placement = self._shape, self._plan.tile, self._placement
-        group = panel // self._group_panels
-        # Where it can, one run takes a whole row of the window: it is contiguous in memory.
-        whole_rows = shape.groups == 1 and shape.columns.dilation == 1
-        whole_rows = whole_rows and placement.stride(COLUMN) == shape.channels
-        taps_in_run = shape.columns.taps if whole_rows else 1
+            def keep(adds: bool) -> None:
+                for i, value in enumerate(value for row in sums for value in row):
+                    at = start + i * vectors.lanes
+                    vectors.store(partial, at, value + vectors.load(partial, at) if adds else value)
+
+            either(part > 0, lambda: keep(adds=True), lambda: keep(adds=False))
+            with when(part >= depth.slices - 1):
+                self._write_from(partial, start, first, panel)
+
+    def _fetch_weights(
+        self, panel: Expr, part: Expr, block: Expr, iteration: Expr, iterations: int
+    ) -> None:
+        """A share of the next slice. The last blocks ask for the first ones' shares again."""
+        size, blocks = self.panel_size // self._depth.slices, max(self._plan.blocks * 3 // 4, 1)
+        lines = ceil_div(size, CACHE_LINE_FLOATS * iterations * blocks)
+        start, turn = (
+            panel * self.panel_size + (part + 1) * size,
+            block % blocks * iterations + iteration,
+        )
+        for line in range(lines):
+            prefetch(self._buffers.weights, start + (turn * lines + line) * CACHE_LINE_FLOATS)
+
+    def _fetch_source(self, last_row: Expr, part: Expr, iteration: Expr, iterations: int) -> None:
+        """A share of the next tile's rows."""
+        rows, length = self._plan.tile.rows, self._depth.runs * self._depth.steps
+        step = in_kernel(self._placement.stride(COLUMN) or 0) * self._shape.columns.stride
+        lines = ceil_div(rows * length, CACHE_LINE_FLOATS * iterations)
+        for line in (iteration * lines + i for i in range(lines)):
+            row = last_row + (line % rows + 1) * step
+            prefetch(self._source, row + part * length + line // rows * CACHE_LINE_FLOATS)
+
+    def _fetch_results(self, first: Expr, panel: Expr) -> None:
+        """Ask for the lines that a later tile will write, and those of its residuals."""
+        tensors = zip(
+            (self._task.result, *self._task.operands),
+            (self._buffers.result, *self._buffers.operands),
+            strict=True,
+        )
+        for tensor, buffer in tensors if self._plan.fetches_results else ():
+            placement = tensor.placement
+            if placement.stride(CHANNEL) == 1 and placement.pixel_stride():
+                with T.serial(self._plan.tile.rows) as row:
+                    start = flat_offset(self._task, placement, first + row) + self._channel(
+                        panel, 0
+                    )
+                    for line in range(0, self._width, CACHE_LINE_FLOATS):
+                        prefetch(buffer, start + line)
+
+    def _pixel(self, first: Expr, row: Expr) -> Expr:
+        """Rows beyond the last pixel repeat it, so that all blocks have the same size."""
+        is_even = isinstance(self._pixels, int) and self._pixels % self._plan.tile.rows == 0
+        return first + row if is_even else bound(smaller(first + row, self._pixels - 1))
+
+    def _windows(self, first: Expr) -> list[Expr]:
+        shape, starts = self._shape, []
+        for pixel in (self._pixel(first, row) for row in range(self._plan.tile.rows)):
+            if all(window.taps == window.stride == 1 for window in shape.windows):
+                starts.append(bound(flat_offset(self._task, self._placement, pixel)))
+                continue
+            image, y, x, z = unflatten(self._task, pixel)
+            corner = y * shape.rows.stride, x * shape.columns.stride, z * shape.planes.stride
+            starts.append(bound(self._placement.pixel_offset(image, *corner)))
+        return starts
+
+    def _multiply(
+        self, windows: list[Expr], panel: Expr, part: Expr, block: Expr = 0
+    ) -> list[list[Expr]]:
+        shape, depth = self._shape, self._depth
+        group = panel // self._group_panels if shape.groups > 1 else 0
 
         def input_at(row: int, run: Expr, step: Expr) -> Expr:
-            y, x = run * taps_in_run // shape.columns.taps, run * taps_in_run % shape.columns.taps
-            tap = placement.offset(ROW, y * shape.rows.dilation) + placement.offset(
-                COLUMN, x * shape.columns.dilation
-            )
-            return self._source[windows[row] + tap + group * shape.group_channels + step]
+            run = part * depth.runs + run
+            tap, offset = run // depth.pieces * depth.taps, run % depth.pieces * depth.steps
+            for axis, window in zip((COLUMN, ROW, PLANE), reversed(shape.windows), strict=True):
+                offset = offset + self._placement.offset(axis, tap % window.taps * window.dilation)
+                tap = tap // window.taps
+            return self._source[windows[row] + offset + group * shape.group_channels + step]
 
-        depth = (shape.taps // taps_in_run, taps_in_run * shape.group_channels)
-        weights = self._buffers.weights
-        sums = multiply_tile(self._vectors, tile, depth, input_at, weights, panel * self.panel_size)
+        def fetch(iteration: Expr, iterations: int) -> None:
+            if self._plan.streamed and self._plan.blocks > 1:
+                self._fetch_weights(panel, part, block, iteration, iterations)
+            if self._plan.fetches_source and shape.taps == 1:
+                self._fetch_source(windows[-1], part, iteration, iterations)
 
-        def channel(vector: Expr) -> Expr:
-            index = panel % self._group_panels * tile.vectors + vector
-            start = self._filters.start(index, may_exceed=self._filters.count % tile.vectors != 0)
-            return T.bind(group * shape.group_filters + start)
+        start = bound(panel * self.panel_size + part * (self.panel_size // depth.slices))
+        return multiply_tile(
+            self._vectors, self._plan.tile, (depth.runs, depth.steps), input_at,
+            self._buffers.weights, start, fetch,
+        )  # fmt: skip
 
-        if self._writer.is_brief:
-            channels = [channel(v) for v in range(tile.vectors)]
-            for row, row_sums in enumerate(sums):
-                pixel = self._writer.flat_pixel(first_pixel + row)
-                for value, start in zip(row_sums, channels, strict=True):
-                    self._writer.write(value, pixel, start)
-            return
-        lanes = self._vectors.lanes
-        spilled = self._vectors.allocate(tile.rows * tile.vectors)
-        for i, value in enumerate(value for row_sums in sums for value in row_sums):
-            self._vectors.store(spilled, i * lanes, value)
-        with T.serial(tile.vectors) as v:
-            start = channel(v)
-            with T.serial(tile.rows) as row:
-                value = self._vectors.load(spilled, (row * tile.vectors + v) * lanes)
-                self._writer.write(value, self._writer.flat_pixel(first_pixel + row), start)
+    def _channel(self, panel: Expr, vector: Expr) -> Expr:
+        vectors = self._plan.tile.vectors
+        index = panel % self._group_panels * vectors + vector
+        start = self._filters.start(index, may_exceed=self._filters.count % vectors != 0)
+        return bound(panel // self._group_panels * self._shape.group_filters + start)
+
+    def _finish(self, sums: list[list[Expr]], first: Expr, panel: Expr) -> None:
+        tile = self._plan.tile
+        if not self._writer.is_brief:
+            spilled = self._vectors.allocate(tile.rows * tile.vectors)
+            for i, value in enumerate(value for row in sums for value in row):
+                self._vectors.store(spilled, i * self._vectors.lanes, value)
+            return self._write_from(spilled, 0, first, panel)
+        channels = [self._channel(panel, v) for v in range(tile.vectors)]
+        for row, row_sums in enumerate(sums):
+            pixel = self._writer.flat_pixel(self._pixel(first, row))
+            for value, channel in zip(row_sums, channels, strict=True):
+                self._writer.write(value, pixel, channel)
+
+    def _write_from(self, buffer: Expr, start: Expr, first: Expr, panel: Expr) -> None:
+        tile, lanes = self._plan.tile, self._vectors.lanes
+        with T.serial(smaller(self._pixels - first, tile.rows)) as row:
+            pixel = self._writer.flat_pixel(first + row)
+            with T.serial(tile.vectors) as v:
+                value = self._vectors.load(buffer, start + (row * tile.vectors + v) * lanes)
+                self._writer.write(value, pixel, self._channel(panel, v))

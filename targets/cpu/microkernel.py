@@ -7,10 +7,10 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from targets.arithmetic import Expr
 from targets.convolution import ceil_div
 from targets.cpu.spec import CpuSpec
 from targets.cpu.vectors import Vectors
-from targets.epilogue import Expr
 
 # Each row needs an address register.
 MAX_ROWS = 8
@@ -92,7 +92,7 @@ class ChannelVectors:
 def multiply_tile(
     vectors: Vectors,
     tile: RegisterTile,
-    depth: tuple[int, int],
+    depth: tuple[int, Expr],
     input_at: Callable[[int, Expr, Expr], Expr],
     weights: Expr,
     panel: Expr,
@@ -120,7 +120,7 @@ def multiply_tile(
                     row_sums, v * lanes, value * factor + vectors.load(row_sums, v * lanes)
                 )
 
-    unroll = next(u for u in (4, 3, 5, 2, 1) if steps % u == 0)
+    unroll = next(u for u in (4, 3, 5, 2, 1) if steps % u == 0) if isinstance(steps, int) else 1
     iterations = steps // unroll
     with T.serial(runs) as run, T.serial(iterations) as iteration:
         if each_iteration:

@@ -1,43 +1,69 @@
 """How a CPU kernel reads its source and writes its result, whatever their layouts."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from targets.convolution import ConvTask, Window
+from targets.arithmetic import Expr, ramp
+from targets.convolution import ConvTask
+from targets.cpu.jobs import jobs
 from targets.cpu.vectors import Vectors
-from targets.epilogue import Expr, apply_steps
-from targets.loops import ConvBuffers
-from targets.views import BATCH, CHANNEL, COLUMN, ROW, Placement, View, broadcast_strides
+from targets.epilogue import apply_epilogue
+from targets.formulas import SLOW_OPERATIONS
+from targets.loops import ConvBuffers, all_of, bound, digits, either
+from targets.strided import dense_strides
+from targets.symbols import in_kernel
+from targets.terms import walk
+from targets.views import BATCH, CHANNEL, COLUMN, PLANE, ROW, Digit, Placement
+
+# An epilogue of more terms is written once, in a loop, rather than for each register.
+MAX_BRIEF_TERMS = 14
+
+
+def channels_last_source(task: ConvTask, buffers: ConvBuffers) -> tuple[Expr, Placement]:
+    if task.source.placement.stride(CHANNEL) == 1:
+        return buffers.source, task.source.placement
+    return channels_last_copy(task, buffers, padded=False)
 
 
 def channels_last_copy(
     task: ConvTask, buffers: ConvBuffers, padded: bool
 ) -> tuple[Expr, Placement]:
     """Emit a dense channels-last copy of the source, with the zeros around it if `padded`."""
-    shape, placement = task.shape, task.source.placement
+    shape, placement, channels = task.shape, task.source.placement, task.shape.channels
+    sizes = [w.size + (w.pad_before + w.pad_after) * padded for w in shape.windows]
+    front, top, left = (window.pad_before * padded for window in shape.windows)
+    (depth, height, width), own_width = map(in_kernel, sizes), in_kernel(shape.columns.size)
+    copy = T.alloc_buffer((buffers.batch * in_kernel(math.prod(sizes)) * channels,))
+    with jobs(buffers.batch * depth * height) as line:
+        start, (y, z, image) = bound(line * width * channels), digits(line, height, depth)
+        y, z = y - top, z - front
 
-    def frame(window: Window) -> tuple[int, int]:
-        return (window.span(window.outputs), window.pad_before) if padded else (window.size, 0)
+        def clear(first: Expr, count: Expr) -> None:
+            with T.serial(count * channels) as i:
+                T.buffer_store(copy, tirx.const(0, "float32"), [start + first * channels + i])
 
-    (height, top), (width, left) = frame(shape.rows), frame(shape.columns)
-    channels = shape.channels
-    copy = T.alloc_buffer((buffers.batch * height * width * channels,))
-    with T.parallel(buffers.batch * height) as line:
-        start, y = T.bind(line * width * channels), T.bind(line % height - top)
-        if padded:
-            with T.serial(width * channels) as i:
-                T.buffer_store(copy, tirx.const(0, "float32"), [start + i])
-        with T.If(tirx.all(y >= 0, y < shape.rows.size)), T.Then():
-            with T.serial(max(0, min(shape.columns.size, width - left))) as x:
-                with T.serial(channels) as c:
-                    at = placement.pixel_offset(line // height, y, x) + placement.offset(CHANNEL, c)
-                    T.buffer_store(copy, buffers.source[at], [start + (x + left) * channels + c])
-    extents = (task.source.extents.shape[0], channels, height, width)
-    view = View.of((BATCH, CHANNEL, ROW, COLUMN), extents)
-    return copy, view.placement(broadcast_strides(extents, 4, channels_last=True))
+        def fill() -> None:
+            clear(0, left)
+            with T.serial(own_width) as x, T.serial(channels) as c:
+                at = placement.pixel_offset(image, y, x, z) + placement.offset(CHANNEL, c)
+                T.buffer_store(copy, buffers.source[at], [start + (x + left) * channels + c])
+            clear(left + own_width, shape.columns.pad_after * padded)
+
+        inside = y >= 0, y < in_kernel(shape.rows.size), z >= 0, z < in_kernel(shape.planes.size)
+        either(all_of(*inside), fill, lambda: clear(0, width))
+    extents = (shape.batch, *sizes, channels)
+    places = zip(
+        (BATCH, PLANE, ROW, COLUMN, CHANNEL),
+        extents,
+        dense_strides(extents, tuple(range(5))),
+        strict=True,
+    )
+    axes = {axis: ((Digit(axis, 1, size), stride),) * (size != 1) for axis, size, stride in places}
+    return copy, Placement(tuple(axes[axis] for axis in sorted(axes)))
 
 
 @dataclass(frozen=True)
@@ -49,24 +75,24 @@ class Pixel:
 
 
 class ResultWriter:
-    """Applies the epilogue to a vector of channels, and stores it."""
+    """Applies the epilogue to a vector of channels, and stores it. A vector spans one `run`."""
 
-    def __init__(self, task: ConvTask, buffers: ConvBuffers, vectors: Vectors) -> None:
+    def __init__(self, task: ConvTask, buffers: ConvBuffers, vectors: Vectors, run: int) -> None:
         self._task, self._buffers, self._vectors = task, buffers, vectors
-        self._used_lanes = min(task.shape.group_filters, vectors.lanes)
+        self._run, self._used_lanes = run, min(run, vectors.lanes)
 
     @property
     def is_brief(self) -> bool:
         """Whether a write is so few instructions that it is worth repeating for each register."""
-        slow_steps = {"exp", "tanh", "erf", "sigmoid", "nn.gelu"}
-        tensors = (self._task.result, *self._task.operands)
-        return not slow_steps.intersection(step.op for step in self._task.steps) and all(
+        terms, tensors = walk(self._task.epilogue), (self._task.result, *self._task.operands)
+        is_short = len(terms) <= MAX_BRIEF_TERMS and SLOW_OPERATIONS.isdisjoint(t.op for t in terms)
+        return is_short and all(
             self._is_contiguous(t.placement) or t.placement.stride(CHANNEL) == 0 for t in tensors
         )
 
     def pixel(self, image: Expr, row: Expr, column: Expr) -> Pixel:
         result, *operands = (
-            _bound(t.placement.pixel_offset(image, row, column))
+            bound(t.placement.pixel_offset(image, row, column))
             for t in (self._task.result, *self._task.operands)
         )
         return Pixel(result, operands)
@@ -74,7 +100,7 @@ class ResultWriter:
     def flat_pixel(self, index: Expr) -> Pixel:
         """The pixel with this number, counting through rows and images."""
         result, *operands = (
-            _bound(flat_offset(self._task, t.placement, index))
+            bound(flat_offset(self._task, t.placement, index))
             for t in (self._task.result, *self._task.operands)
         )
         return Pixel(result, operands)
@@ -88,21 +114,32 @@ class ResultWriter:
                 self._buffers.operands, task.operands, pixel.operands, strict=True
             )
         ]
-        value = apply_steps(task.steps, value, operands, vectors)
+        value = apply_epilogue(task.epilogue, value, operands, vectors)
         placement, result = task.result.placement, self._buffers.result
-        if self._is_contiguous(placement):
-            vectors.store(result, pixel.result + channel, value)
-            return
-        for lane in range(first_lane, self._used_lanes):
+        piece = self._side_by_side(placement)
+        for lane in range(first_lane // piece * piece, self._used_lanes, piece):
             at = pixel.result + placement.offset(CHANNEL, channel + lane)
-            T.buffer_store(result, tirx.Shuffle([value], [lane]), [at])
+            part = (
+                value
+                if piece == vectors.lanes
+                else tirx.Shuffle([value], list(range(lane, lane + piece)))
+            )
+            T.buffer_store(result, part, [ramp(at, piece)])
+
+    def _side_by_side(self, placement: Placement) -> int:
+        """How many lanes at a time are neighbours in memory."""
+        if not (parts := placement.axes[CHANNEL]) or parts[-1][1] != 1:
+            return 1
+        if len(parts) == 1:
+            return self._used_lanes & -self._used_lanes
+        return math.gcd(parts[-1][0].extent, self._run, self._vectors.lanes)
 
     def _is_contiguous(self, placement: Placement) -> bool:
-        return placement.stride(CHANNEL) == 1 and self._used_lanes == self._vectors.lanes
+        return self._side_by_side(placement) == self._vectors.lanes
 
     def _gather(self, buffer: Expr, placement: Placement, offset: Expr, channel: Expr) -> Expr:
         if self._is_contiguous(placement):
-            return self._vectors.load(buffer, offset + channel)
+            return self._vectors.load(buffer, offset + placement.offset(CHANNEL, channel))
         if placement.stride(CHANNEL) == 0:
             return self._vectors.splat(buffer[offset])
         lanes = range(self._vectors.lanes)
@@ -113,15 +150,11 @@ class ResultWriter:
 
 def flat_offset(task: ConvTask, placement: Placement, index: Expr) -> Expr:
     if (stride := placement.pixel_stride()) is not None:
-        return index * stride
+        return in_kernel(placement.start) + index * in_kernel(stride)
     return placement.pixel_offset(*unflatten(task, index))
 
 
-def unflatten(task: ConvTask, index: Expr) -> tuple[Expr, Expr, Expr]:
-    """The image, row and column of an output pixel."""
-    height, width = task.shape.rows.outputs, task.shape.columns.outputs
-    return index // (height * width), index // width % height, index % width
-
-
-def _bound(offset: Expr) -> Expr:
-    return offset if isinstance(offset, int) else T.bind(offset)
+def unflatten(task: ConvTask, index: Expr) -> tuple[Expr, Expr, Expr, Expr]:
+    """The image, row, column and plane of an output pixel."""
+    x, y, z, image = digits(index, *(in_kernel(w.outputs) for w in reversed(task.shape.windows)))
+    return image, y, x, z

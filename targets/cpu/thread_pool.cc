@@ -10,9 +10,12 @@
 #include <time.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <climits>
 #include <cstdint>
+#include <memory>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -24,7 +27,8 @@ struct ParallelEnvironment {
 };
 using Task = int (*)(int index, ParallelEnvironment* environment, void* closure);
 
-// Threads claim tasks one at a time, so one that is descheduled holds up only a small share.
+// Each thread starts on its own run of tasks, and so meets the data that it left in its cache. Then
+// it takes the others', one at a time, so that one that is descheduled holds up only a small share.
 constexpr int kTasksPerThread = 16;
 // Long enough to bridge the gap between two kernels, short enough to leave an idle core free.
 constexpr int64_t kSpinNanoseconds = 200'000;
@@ -34,6 +38,8 @@ int64_t Now() {
   clock_gettime(CLOCK_MONOTONIC, &time);
   return time.tv_sec * int64_t{1'000'000'000} + time.tv_nsec;
 }
+
+int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 void Relax() {
 #if defined(__x86_64__)
@@ -78,7 +84,7 @@ int RunAlone(Task task, void* closure) {
 
 class Pool {
  public:
-  explicit Pool(int threads) {
+  explicit Pool(int threads) : shares_(new Share[std::max(threads, 1)]) {
     // Signals are the application's; its own threads should receive them.
     sigset_t all, previous;
     sigfillset(&all);
@@ -99,18 +105,26 @@ class Pool {
     for (pthread_t worker : workers_) pthread_join(worker, nullptr);
   }
 
-  int Launch(Task task, void* closure) {
+  // `jobs` is the number of iterations that the tasks divide, or 0 if it is not known.
+  int Launch(Task task, void* closure, int64_t jobs) {
     // A concurrent call on the same model already has a thread of its own: the caller's.
-    if (workers_.empty() || busy_.exchange(true)) return RunAlone(task, closure);
+    if (workers_.empty() || jobs == 1 || busy_.exchange(true)) return RunAlone(task, closure);
     task_ = task;
     closure_ = closure;
-    task_count_ = kTasksPerThread * (static_cast<int>(workers_.size()) + 1);
+    const int threads = thread_count_ = static_cast<int>(workers_.size()) + 1;
+    const int most = kTasksPerThread * threads;
+    // TVM gives each task the same number of iterations, so more tasks than this would be empty.
+    task_count_ = jobs > 0 ? static_cast<int>(DivideUp(jobs, DivideUp(jobs, most))) : most;
     failed_ = false;
     unfinished_ = task_count_;
     const uint32_t launches = finished_.Read();
-    unclaimed_ = task_count_;
+    for (int i = 0; i < threads; i++) {
+      shares_[i].end = static_cast<int>(DivideUp(int64_t{task_count_} * (i + 1), threads));
+      const int left = shares_[i].end - (i ? shares_[i - 1].end : 0);
+      shares_[i].unclaimed.store(left, std::memory_order_release);
+    }
     posted_.Advance();
-    RunTasks();
+    RunTasks(0);
     finished_.WaitPast(launches);
     // An error is recorded in the thread that met it. Meet it again here, where it can be read.
     const int status = failed_ ? RunAlone(task, closure) : 0;
@@ -121,40 +135,54 @@ class Pool {
  private:
   static void* Serve(void* self) {
     auto* pool = static_cast<Pool*>(self);
+    const int place = ++pool->started_;
     for (;;) {
       const uint32_t seen = pool->posted_.Read();
       if (pool->stopping_) return nullptr;
-      pool->RunTasks();
+      pool->RunTasks(place);
       pool->posted_.WaitPast(seen);
     }
   }
 
   // A claimed task keeps its launch from finishing, so the job's fields are stable while it runs.
-  void RunTasks() {
-    for (int left = unclaimed_; left > 0;) {
-      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      ParallelEnvironment environment{nullptr, task_count_};
-      if (task_(task_count_ - left, &environment, closure_) != 0) failed_ = true;
-      if (unfinished_.fetch_sub(1) == 1) finished_.Advance();
-      left = unclaimed_;
+  void RunTasks(int place) {
+    int done = 0;
+    for (int i = 0, threads = thread_count_; i < threads; i++) {
+      Share& share = shares_[(place + i) % threads];
+      for (int left = share.unclaimed; left > 0;) {
+        if (!share.unclaimed.compare_exchange_weak(left, left - 1)) continue;
+        ParallelEnvironment environment{nullptr, task_count_};
+        if (task_(share.end - left, &environment, closure_) != 0) failed_ = true;
+        done++;
+        left = share.unclaimed;
+      }
     }
+    if (done > 0 && unfinished_.fetch_sub(done) == done) finished_.Advance();
   }
 
+  struct alignas(64) Share {
+    std::atomic<int> unclaimed{0};
+    int end = 0;
+  };
+
+  const std::unique_ptr<Share[]> shares_;
   const pid_t owner_ = getpid();
   std::vector<pthread_t> workers_;
   Task task_ = nullptr;
   void* closure_ = nullptr;
   int task_count_ = 0;
   std::atomic<bool> busy_{false}, stopping_{false}, failed_{false};
-  alignas(64) std::atomic<int> unclaimed_{0};
-  std::atomic<int> unfinished_{0};
+  std::atomic<int> thread_count_{0}, started_{0};
+  alignas(64) std::atomic<int> unfinished_{0};
   Signal posted_, finished_;
 };
 
 thread_local Pool* current_pool = nullptr;
+thread_local int64_t expected_jobs = 0;
 
 int Launch(Task task, void* closure, int /*requested_tasks*/) {
-  return current_pool ? current_pool->Launch(task, closure) : RunAlone(task, closure);
+  const int64_t jobs = std::exchange(expected_jobs, 0);
+  return current_pool ? current_pool->Launch(task, closure, jobs) : RunAlone(task, closure);
 }
 
 }  // namespace
@@ -163,6 +191,12 @@ extern "C" {
 
 // Kernels launch through this pointer. It is hidden, so that TVM's loader cannot overwrite it.
 __attribute__((visibility("hidden"))) int (*__TVMBackendParallelLaunch)(Task, void*, int) = Launch;
+
+// A kernel says how many iterations its next launch has.
+__attribute__((visibility("hidden"))) int tvmp_expect_jobs(int64_t count) {
+  expected_jobs = count;
+  return 0;
+}
 
 void* tvmp_pool_create(int threads) { return new Pool(threads); }
 

@@ -5,38 +5,53 @@ TVM would call the C library once for each lane. These keep NaN and infinity rig
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from targets.epilogue import Arithmetic, Expr, at_least, at_most
-from targets.loops import ramp
+from targets.arithmetic import Arithmetic, Expr, at_least, at_most, ramp
+
+CACHE_LINE_FLOATS = 16
 
 # exp is 0 below the first in float32, and infinite above the second.
 _EXP_RANGE = (-104.0, 89.0)
+# exp of this is 2e-28, which is still far above the subnormal numbers.
+_NEGLIGIBLE = -64.0
 # ln 2 in two parts; the first has so few bits that its product with the exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
-# Below this, 1 - exp(...) cancels, and a Taylor series is the more accurate.
-_SERIES_LIMIT = 0.4
-_TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 6081075)
-_ERF_SERIES = [
-    2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(6)
-]
-# Abramowitz and Stegun, formula 7.1.26.
-_ERFC_SCALE = 0.3275911
-_ERFC_POLYNOMIAL = (0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+# Adding this rounds a float to a whole number, which then stands in its lowest bits.
+_ROUNDER = 1.5 * 2**23
+# The coefficients are fitted for the least relative error, which is under 3e-8 before rounding.
+_EXP_SERIES = (1, 1, 0.499999886, 0.166665184, 0.0416695337, 0.00836892181, 0.00137514085)
+
+
+@dataclass(frozen=True)
+class _Saturating:
+    """x P(x * x) / Q(x * x), for an odd function that rounds to 1 from `limit` on."""
+
+    limit: float
+    above: tuple[float, ...]
+    below: tuple[float, ...]
+
+
+_TANH = _Saturating(
+    9.0,
+    (1, 0.13381028, 0.00349559087, 2.06091244e-05, 1.33547138e-08),
+    (1, 0.467143436, 0.0258769928, 0.000328563918, 7.77658098e-07),
+)
+_ERF = _Saturating(
+    3.9,
+    (1.12837915, 0.189667323, 0.0526681511, 0.00373836802, 0.000285062784, 2.06647072e-06),
+    (1, 0.50142107, 0.113819166, 0.0149143211, 0.00115738165, 3.82700249e-05),
+)
 
 
 class Vectors(Arithmetic):
     def __init__(self, lanes: int) -> None:
+        super().__init__()
         self.lanes = lanes
-
-    def constant(self, value: float) -> Expr:
-        return self.splat(tirx.const(float(value), "float32"))
-
-    def splat(self, scalar: Expr) -> Expr:
-        return tirx.Broadcast(scalar, self.lanes)
 
     def load(self, buffer: Expr, index: Expr) -> Expr:
         return tirx.BufferLoad(buffer, [ramp(index, self.lanes)])
@@ -48,43 +63,63 @@ class Vectors(Arithmetic):
         # The default scope gives a stack slot; scope="local" would call the heap.
         return T.alloc_buffer((vectors * self.lanes,))
 
-    def held(self, value: Expr) -> Expr:
-        cell = self.allocate(1)
-        self.store(cell, 0, value)
-        return self.load(cell, 0)
+    def transposed(self, rows: Sequence[Expr]) -> Sequence[Expr]:
+        """A square block's columns: each round interleaves the top half with the bottom."""
+        lanes, half = self.lanes, self.lanes // 2
+        orders = [[start + i // 2 + i % 2 * lanes for i in range(lanes)] for start in (0, half)]
+        for _ in range(lanes.bit_length() - 1):
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [
+                self.held(tirx.Shuffle(list(pair), order)) for pair in pairs for order in orders
+            ]
+        return rows
 
     def exp(self, x: Expr) -> Expr:
         """2**n * exp(r), where r = x - n ln 2 is small enough for a short series."""
         low, high = map(self.constant, _EXP_RANGE)
         x = self.held(at_most(self.held(at_least(self.held(x), low)), high))
-        number = tirx.Select(x > low, x, low)  # NaN must not reach the conversion to integers.
-        n = self.held(tirx.floor(number * self.constant(1 / math.log(2)) + self.constant(0.5)))
-        r = self.held(n * self.constant(-_LN2_LOW) + self.held(n * self.constant(-_LN2_HIGH) + x))
-        series = self._polynomial(r, [1 / math.factorial(i) for i in range(8)])
+        bits, series = self._exp_parts(x)
         # Two factors reach the subnormals and infinity, which one exponent field cannot.
-        exponent = T.bind(n.astype(f"int32x{self.lanes}"))
-        half = T.bind(exponent >> 1)
-        return self.held(series * self._power_of_two(half)) * self._power_of_two(exponent - half)
+        half = self.held(bits >> self.constant(1, "uint32"))
+        return self.held(series * self._power_of_two(half)) * self._power_of_two(bits - half)
+
+    def small_exp(self, x: Expr) -> Expr:
+        """For x <= 0, as in a softmax. It is 0 where tiny numbers would slow a product."""
+        x = self.held(x)
+        bits, series = self._exp_parts(self.held(at_least(x, self.constant(_NEGLIGIBLE))))
+        return tirx.Select(
+            x < self.constant(_NEGLIGIBLE),
+            self.constant(0),
+            self.held(series * self._power_of_two(bits)),
+        )
+
+    def _exp_parts(self, x: Expr) -> tuple[Expr, Expr]:
+        """n in the lowest bits of an integer, and exp(r)."""
+        rounded = self.held(x * self.constant(1 / math.log(2)) + self.constant(_ROUNDER))
+        n = self.held(rounded - self.constant(_ROUNDER))
+        r = self.held(n * self.constant(-_LN2_LOW) + self.held(n * self.constant(-_LN2_HIGH) + x))
+        return tirx.reinterpret(f"uint32x{self.lanes}", rounded), self._polynomial(r, _EXP_SERIES)
 
     def tanh(self, x: Expr) -> Expr:
-        one, two = self.constant(1), self.constant(2)
-        return self._odd(x, _TANH_SERIES, one - two / (self.exp(tirx.abs(x) * two) + one))
+        return self._saturating(x, _TANH)
 
     def erf(self, x: Expr) -> Expr:
-        x, one = self.held(x), self.constant(1)
-        t = self.held(one / (tirx.abs(x) * self.constant(_ERFC_SCALE) + one))
-        tail = self._polynomial(t, _ERFC_POLYNOMIAL) * self.exp(x * x * self.constant(-1))
-        return self._odd(x, _ERF_SERIES, one - tail)
+        return self._saturating(x, _ERF)
 
-    def _odd(self, x: Expr, series: Sequence[float], magnitude: Expr) -> Expr:
-        """An odd function, from its series near zero and its absolute value elsewhere."""
-        magnitude = self.held(magnitude)
-        signed = tirx.Select(x < self.constant(0), magnitude * self.constant(-1), magnitude)
-        near_zero = x * self._polynomial(self.held(x * x), series)
-        return tirx.Select(tirx.abs(x) < self.constant(_SERIES_LIMIT), near_zero, signed)
+    def _saturating(self, x: Expr, form: _Saturating) -> Expr:
+        x, one, minus_one = self.held(x), self.constant(1), self.constant(-1)
+        square = self.held(x * x)
+        ratio = tirx.Div(
+            x * self._polynomial(square, form.above), self._polynomial(square, form.below)
+        )
+        # Past the limit the ratio soon overflows, and just before it, it may round to over 1.
+        near = self.held(tirx.Select(square > self.constant(form.limit**2), x, ratio))
+        return at_most(self.held(at_least(near, minus_one)), one)
 
     def _power_of_two(self, exponent: Expr) -> Expr:
-        return tirx.reinterpret(f"float32x{self.lanes}", (exponent + 127) << 23)
+        """Only the exponent's lowest bits count."""
+        biased = (exponent + self.constant(127, "uint32")) << self.constant(23, "uint32")
+        return tirx.reinterpret(f"float32x{self.lanes}", biased)
 
     def _polynomial(self, x: Expr, coefficients: Sequence[float]) -> Expr:
         total = self.constant(coefficients[-1])

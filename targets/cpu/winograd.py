@@ -11,17 +11,21 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from targets.convolution import ConvKernel, ConvShape, ConvTask, ceil_div, round_up
+from targets.arithmetic import Expr
+from targets.convolution import ConvShape, ConvTask, ceil_div, round_up
+from targets.cpu.jobs import jobs
 from targets.cpu.microkernel import ChannelVectors, RegisterTile, choose_tile, multiply_tile
 from targets.cpu.spec import CpuSpec
-from targets.cpu.tensors import ResultWriter, channels_last_copy
-from targets.cpu.vectors import Vectors, prefetch
+from targets.cpu.tensors import ResultWriter, channels_last_source
+from targets.cpu.vectors import CACHE_LINE_FLOATS, Vectors, prefetch
 from targets.cpu.winograd_transforms import OUTPUT_SIZES, WinogradTransforms
-from targets.epilogue import Expr
-from targets.loops import ConvBuffers, conv_function, when
+from targets.loops import ConvBuffers, Kernel, bound, conv_function, digits, smaller, when
+from targets.symbols import in_kernel
+from targets.terms import nominal
 from targets.views import CHANNEL, COLUMN, ROW, Placement
 
-CACHE_LINE_FLOATS = 16
+# The direct kernel's padded copy and ragged tiles, as measured on small images.
+DIRECT_OVERHEAD = 1.2
 # With fewer blocks than this, threads share each block's steps instead of taking a block each.
 MIN_BLOCKS_TO_SPREAD = 8
 
@@ -39,8 +43,14 @@ class WinogradPlan:
 def plan_winograd(shape: ConvShape, cpu: CpuSpec) -> WinogradPlan | None:
     """None where the shape does not qualify, or the direct kernel is faster."""
     windows = {(w.taps, w.stride, w.dilation) for w in (shape.rows, shape.columns)}
-    if windows != {(3, 1, 1)} or shape.groups != 1 or shape.channels < cpu.lanes:
+    if (
+        windows != {(3, 1, 1)}
+        or shape.groups != 1
+        or shape.channels < cpu.lanes
+        or not shape.is_flat
+    ):
         return None
+    shape = shape.usual
     outputs = min((0, *OUTPUT_SIZES), key=lambda size: _estimated_cycles(shape, cpu, size))
     if outputs == 0:
         return None
@@ -56,7 +66,7 @@ def plan_winograd(shape: ConvShape, cpu: CpuSpec) -> WinogradPlan | None:
 
 def _tile_count(shape: ConvShape, outputs: int) -> int:
     per_image = ceil_div(shape.rows.outputs, outputs) * ceil_div(shape.columns.outputs, outputs)
-    return (shape.batch or 1) * per_image
+    return shape.batch * per_image
 
 
 def _estimated_cycles(shape: ConvShape, cpu: CpuSpec, outputs: int) -> float:
@@ -66,16 +76,16 @@ def _estimated_cycles(shape: ConvShape, cpu: CpuSpec, outputs: int) -> float:
     loading = cpu.lanes
 
     if outputs == 0:
-        return 9 * weight_vectors * max((shape.batch or 1) * shape.image_pixels / 2, loading)
+        return 9 * weight_vectors * max(shape.pixels / 2 * DIRECT_OVERHEAD, loading)
     tiles = _tile_count(shape, outputs)
     transformed = ceil_div(shape.channels, cpu.lanes) + ceil_div(shape.filters, cpu.lanes)
     return (outputs + 2) ** 2 * (weight_vectors * max(tiles / 2, loading) + 4 * tiles * transformed)
 
 
-def winograd_kernel(task: ConvTask, plan: WinogradPlan, cpu: CpuSpec) -> ConvKernel:
+def winograd_kernel(task: ConvTask, plan: WinogradPlan, cpu: CpuSpec) -> Kernel:
     kernel = _WinogradKernel(task, plan, Vectors(cpu.lanes))
     function = conv_function(task, kernel.weight_count, kernel.emit)
-    return ConvKernel("winograd_conv", function, kernel.pack)
+    return Kernel("winograd_conv", function, kernel.pack)
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,7 @@ class _Strip:
     buffer: Expr
     start: Expr
     rows: int
-    pitch: int
+    pitch: Expr
     length: int
 
     def prefetch_part(self, row: Expr, part: Expr, parts: int) -> None:
@@ -117,8 +127,12 @@ class _WinogradKernel:
         self._filters = ChannelVectors(task.shape.filters, vectors.lanes)
         self._panels = ceil_div(self._filters.count, plan.tile.vectors)
         self._panel_size = task.shape.channels * plan.tile.vectors * vectors.lanes
-        self._across = ceil_div(task.shape.columns.outputs, plan.outputs)
-        self._down = ceil_div(task.shape.rows.outputs, plan.outputs)
+        self._across = ceil_div(in_kernel(task.shape.columns.outputs), plan.outputs)
+        self._down = ceil_div(in_kernel(task.shape.rows.outputs), plan.outputs)
+        self._height, self._width = (
+            in_kernel(task.shape.rows.size),
+            in_kernel(task.shape.columns.size),
+        )
         self.weight_count = self._side**2 * self._panels * self._panel_size
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
@@ -126,15 +140,11 @@ class _WinogradKernel:
 
     def emit(self, buffers: ConvBuffers) -> None:
         self._buffers = buffers
-        self._writer = ResultWriter(self._task, buffers, self._vectors)
-        self._source, self._placement = buffers.source, self._task.source.placement
-        if self._placement.stride(CHANNEL) != 1:
-            self._source, self._placement = channels_last_copy(self._task, buffers, padded=False)
+        self._writer = ResultWriter(self._task, buffers, self._vectors, self._shape.filters)
+        self._source, self._placement = channels_last_source(self._task, buffers)
         self._tiles = buffers.batch * self._down * self._across
         plan = self._plan
-        outer, inner = (
-            (T.serial, T.parallel) if plan.threads_share_block else (T.parallel, T.serial)
-        )
+        outer, inner = (T.serial, jobs) if plan.threads_share_block else (jobs, T.serial)
         with outer((self._tiles + plan.block - 1) // plan.block) as block:
             self._emit_block(T.bind(block * plan.block), inner)
 
@@ -149,15 +159,16 @@ class _WinogradKernel:
         inputs = _Matrices(work, lead * pitch, pitch, widths[0])
         products = _Matrices(work, 0, pitch, widths[1])
 
-        with loop(plan.block) as tile:
+        count = bound(smaller(self._tiles - first_tile, plan.block))
+        with loop(round_up(count, plan.tile.rows)) as tile:
             # Tiles past the last repeat it: stale memory could hold slow subnormal numbers.
             self._transform_input(
                 T.bind(tirx.min(first_tile + tile, self._tiles - 1)), tile, inputs
             )
         strips = [] if plan.threads_share_block else self._strips_needed_next(first_tile)
         with loop(positions) as position:
-            self._multiply(position, inputs, products, strips)
-        with loop(plan.block) as tile, when(first_tile + tile < self._tiles):
+            self._multiply(position, count, inputs, products, strips)
+        with loop(count) as tile:
             self._transform_output(T.bind(first_tile + tile), tile, products)
 
     def _strips_needed_next(self, first_tile: Expr) -> list[_Strip]:
@@ -168,9 +179,9 @@ class _WinogradKernel:
         shape, size = self._shape, self._plan.outputs
 
         def strip(buffer: Expr, placement: Placement, *corner: Expr, rows: int) -> _Strip:
-            length = self._plan.block * size * (placement.stride(COLUMN) or 0)
+            length = self._plan.block * size * nominal(placement.stride(COLUMN) or 0)
             start = T.bind(placement.pixel_offset(*corner))
-            return _Strip(buffer, start, rows, placement.stride(ROW) or 0, length)
+            return _Strip(buffer, start, rows, in_kernel(placement.stride(ROW) or 0), length)
 
         image, top, left = self._corner(first_tile + self._plan.block)
         corner = image, top - shape.rows.pad_before, left
@@ -181,9 +192,8 @@ class _WinogradKernel:
 
     def _corner(self, index: Expr) -> tuple[Expr, Expr, Expr]:
         """The image of a tile, and its first output row and column."""
-        line, size = index // self._across, self._plan.outputs
-        row, column = line % self._down * size, index % self._across * size
-        return T.bind(line // self._down), T.bind(row), T.bind(column)
+        column, row, image = digits(index, self._across, self._down)
+        return image, bound(row * self._plan.outputs), bound(column * self._plan.outputs)
 
     def _scratch(self, cover: ChannelVectors) -> tuple[Expr, Callable[[Expr, Expr, Expr], Expr]]:
         """A buffer for a half-transformed tile, and the offset of (row, column, vector) in it."""
@@ -208,7 +218,7 @@ class _WinogradKernel:
                     for i, value in enumerate(self._transforms.of_input(column)):
                         vectors.store(scratch, at(i, j, v), value)
 
-        fits = top + side <= shape.rows.size, left + side <= shape.columns.size
+        fits = top + side <= self._height, left + side <= self._width
         with T.If(tirx.all(top >= 0, left >= 0, *fits)):
             with T.Then():
                 down_the_columns(at_border=False)
@@ -227,8 +237,8 @@ class _WinogradKernel:
         if not at_border:
             start = self._placement.pixel_offset(image, y, x)
             return lambda channel: vectors.load(source, start + channel)
-        near_y = T.bind(tirx.max(tirx.min(y, self._shape.rows.size - 1), 0))
-        near_x = T.bind(tirx.max(tirx.min(x, self._shape.columns.size - 1), 0))
+        near_y = T.bind(tirx.max(tirx.min(y, self._height - 1), 0))
+        near_x = T.bind(tirx.max(tirx.min(x, self._width - 1), 0))
         inside = T.bind(tirx.all(near_y == y, near_x == x))
         start = self._placement.pixel_offset(image, near_y, near_x)
         return lambda channel: tirx.Select(
@@ -236,11 +246,16 @@ class _WinogradKernel:
         )
 
     def _multiply(
-        self, position: Expr, inputs: _Matrices, products: _Matrices, strips: list[_Strip]
+        self,
+        position: Expr,
+        count: Expr,
+        inputs: _Matrices,
+        products: _Matrices,
+        strips: list[_Strip],
     ) -> None:
         tile, vectors, weights = self._plan.tile, self._vectors, self._buffers.weights
         row_groups = self._plan.block // tile.rows
-        with T.serial(self._panels) as panel, T.serial(row_groups) as group:
+        with T.serial(self._panels) as panel, T.serial(ceil_div(count, tile.rows)) as group:
             start = T.bind((position * self._panels + panel) * self._panel_size)
 
             # A strip's row is fetched bit by bit over one row of positions.
@@ -283,7 +298,7 @@ class _WinogradKernel:
             return self._transforms.of_output(column)
 
         height, width = (
-            T.bind(tirx.min(size, window.outputs - start))
+            T.bind(tirx.min(size, in_kernel(window.outputs) - start))
             for window, start in ((shape.rows, top), (shape.columns, left))
         )
         if self._writer.is_brief:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 from tvm.tirx.script import builder as T
 
+from targets.arithmetic import Expr
 from targets.cpu.vectors import Vectors
-from targets.epilogue import Expr
 
 OUTPUT_SIZES = (2, 4, 6)
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
@@ -37,7 +37,7 @@ class WinogradTransforms:
     def of_weights(self, weights: np.ndarray) -> np.ndarray:
         """[filters, channels, 3, 3] as [position, channels, filters]."""
         filters, channels = weights.shape[:2]
-        taps = weights.transpose(2, 3, 1, 0).reshape(9, -1)
+        taps = weights.reshape(filters, channels, 9).transpose(2, 1, 0).reshape(9, -1)
         return (np.kron(self._g, self._g) @ taps).astype(np.float32).reshape(-1, channels, filters)
 
     def of_input(self, values: Sequence[Expr]) -> list[Expr]:

@@ -10,16 +10,20 @@ from tvm import tirx
 
 from pipeline.errors import InternalError
 from targets.codegen import generate_code, link_library
-from targets.convolution import ConvKernel, ConvTask, KernelLibrary
+from targets.convolution import ConvShape, ConvTask
 from targets.cuda.driverless import enable_cuda_builds
-from targets.cuda.generic import schedule_generic
+from targets.cuda.formulas import formula_kernel
+from targets.cuda.generic import schedule_generic, without_empty_launches
 from targets.cuda.nvrtc import KernelResources, compile_fatbin, nvrtc_version
 from targets.cuda.spec import CudaSpec
 from targets.cuda.tiled_conv import tiled_conv_kernel
 from targets.cuda.tiling import choose_tiling
 from targets.emitting import emit
 from targets.intrinsics import CUDA_DEFINITIONS
+from targets.kernel_calls import KernelLibrary, Task
+from targets.loops import Kernel
 from targets.products import BuildOptions, BuiltKernel
+from targets.stages import FormulaTask
 
 
 class CudaBackend:
@@ -35,14 +39,21 @@ class CudaBackend:
         }
         self.tvm_target = tvm.target.Target(device, host=host)
         self.kernels = KernelLibrary(
-            accepts=lambda shape: choose_tiling(shape, gpu) is not None,
-            build=self._convolution,
+            accepts=self._accepts,
+            build=self._kernel,
             prefers_channels_last=False,
             takes_matrix_products=False,
         )
 
-    def _convolution(self, task: ConvTask) -> ConvKernel:
-        tiling = choose_tiling(task.shape, self._gpu)
+    def _accepts(self, shape: ConvShape) -> bool:
+        is_static = all(window == window.usual for window in shape.windows)
+        return is_static and shape.is_flat and choose_tiling(shape.usual, self._gpu) is not None
+
+    def _kernel(self, task: Task) -> Kernel:
+        if isinstance(task, FormulaTask):
+            return formula_kernel(task)
+        assert isinstance(task, ConvTask)
+        tiling = choose_tiling(task.shape.usual, self._gpu)
         assert tiling is not None
         return tiled_conv_kernel(task, tiling)
 
@@ -56,7 +67,7 @@ class CudaBackend:
     def write_library(self, module: tvm.IRModule, path: Path) -> None:
         enable_cuda_builds()
         tvm.register_global_func("tvm_callback_cuda_compile", self._compile, override=True)
-        executable = generate_code(module, self.tvm_target)
+        executable = generate_code(module, self.tvm_target, without_empty_launches)
         if _has_device_code(executable.mod) and not self._resources:
             raise InternalError(
                 "TVM did not compile the CUDA kernels; their source is never shipped."

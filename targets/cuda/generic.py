@@ -7,9 +7,8 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
+from targets.arithmetic import Expr
 from targets.blocks import inline_formulas, nests_of, new_schedule
-from targets.epilogue import Expr
-from targets.intrinsics import opaque
 from targets.loops import PROCEDURE
 
 THREADS = 128
@@ -17,31 +16,22 @@ THREADS = 128
 MIN_SHARED_REDUCTION = 128
 
 
-def schedule_generic(function: tirx.PrimFunc, target: tvm.target.Target) -> tirx.PrimFunc:
-    return _without_empty_launches(_with_launches(function, target))
-
-
-def _without_empty_launches(function: tirx.PrimFunc) -> tirx.PrimFunc:
+def without_empty_launches(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """TVM launches a grid of no blocks as one block, which may have no check of its bounds."""
 
-    def bound_loops(root: tirx.Stmt) -> list[tirx.For]:
-        loops: list[tirx.For] = []
-        tvm_ffi.structural_walk(root, (tirx.For, loops.append))
-        return [loop for loop in loops if loop.kind == tirx.ForKind.THREAD_BINDING]
+    def guarded(statement: tirx.Evaluate) -> tirx.Stmt:
+        call = statement.value
+        if not isinstance(getattr(call, "attrs", None), tirx.CallFFIKernelAttr):
+            return statement
+        pairs = zip(reversed(call.attrs.launch_params), reversed(call.args), strict=False)
+        grid = [size for name, size in pairs if name.startswith("blockIdx")]
+        conditions = [size > 0 for size in grid if not isinstance(size, tirx.IntImm)]
+        return tirx.IfThenElse(tirx.all(*conditions), statement, None) if conditions else statement
 
-    inner = {each for loop in bound_loops(function.body) for each in bound_loops(loop.body)}
-
-    def guarded(loop: tirx.For) -> tirx.Stmt:
-        if loop.kind != tirx.ForKind.THREAD_BINDING or loop in inner:
-            return loop
-        extents = [each.extent for each in bound_loops(loop)]
-        conditions = [opaque(e) > 0 for e in extents if not isinstance(e, tirx.IntImm)]
-        return tirx.IfThenElse(tirx.all(*conditions), loop, None) if conditions else loop
-
-    return tvm_ffi.structural_map(function, (tirx.For, guarded))
+    return tvm_ffi.structural_map(function, (tirx.Evaluate, guarded))
 
 
-def _with_launches(function: tirx.PrimFunc, target: tvm.target.Target) -> tirx.PrimFunc:
+def schedule_generic(function: tirx.PrimFunc, target: tvm.target.Target) -> tirx.PrimFunc:
     if PROCEDURE in function.attrs:
         return tvm_ffi.structural_map(function, (tirx.For, _as_launch))
     if "tirx.is_scheduled" in function.attrs:
@@ -103,13 +93,13 @@ def _as_launch(loop: tirx.For) -> tirx.Stmt:
         return loop
     block, thread = tirx.Var("block", "int64"), tirx.Var("thread", "int64")
     position = block * THREADS + thread
-    body = tvm_ffi.structural_map(
-        loop.body,
-        (tvm.ir.Var, lambda var: position if var.same_as(loop.loop_var) else var),
-        order="post",
-    )
-    body = tirx.IfThenElse(position < loop.extent, body, None)
-    blocks = (loop.extent + THREADS - 1) // THREADS
+    # Each lane of a loop over lanes is a thread of its own.
+    has_lanes = isinstance(loop.body, tirx.For) and loop.body.kind == tirx.ForKind.VECTORIZED
+    inner, lanes = (loop.body, loop.body.extent) if has_lanes else (loop, 1)
+    values = {inner.loop_var: position % lanes, loop.loop_var: position // lanes}
+    body = tvm_ffi.structural_map(inner.body, (tvm.ir.Var, lambda var: values.get(var, var)))
+    body = tirx.IfThenElse(position < loop.extent * lanes, body, None)
+    blocks = (loop.extent * lanes + THREADS - 1) // THREADS
     return _bound(
         block,
         "blockIdx.x",

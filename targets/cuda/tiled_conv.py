@@ -12,19 +12,20 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from targets.convolution import ConvKernel, ConvTask, Stored
+from targets.arithmetic import Arithmetic, Expr, ramp
+from targets.convolution import ConvTask, Stored
 from targets.cuda.tiling import WIDEST, ConvTiling
-from targets.epilogue import Arithmetic, Expr, apply_steps
-from targets.loops import ConvBuffers, all_of, conv_function, ramp, when
+from targets.epilogue import apply_epilogue
+from targets.loops import ConvBuffers, Kernel, all_of, conv_function, digits, when
 from targets.views import BATCH, CHANNEL, COLUMN, ROW
 
 ZERO = tirx.const(0, "float32")
 
 
-def tiled_conv_kernel(task: ConvTask, tiling: ConvTiling) -> ConvKernel:
+def tiled_conv_kernel(task: ConvTask, tiling: ConvTiling) -> Kernel:
     kernel = _TiledConv(task, tiling)
     weight_count = task.shape.groups * tiling.grid.filters * tiling.stages * tiling.staged_weights
-    return ConvKernel("tiled_conv", conv_function(task, weight_count, kernel.emit), kernel.pack)
+    return Kernel("tiled_conv", conv_function(task, weight_count, kernel.emit), kernel.pack)
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,6 @@ class _Position:
     filter: Expr
     row: Expr
     column: Expr
-
-
-def _digits(index: Expr, *extents: int) -> list[Expr]:
-    """Split an index by these extents, lowest first. The last digit is whatever remains."""
-    digits = []
-    for extent in extents:
-        digits.append(index % extent)
-        index = index // extent
-    return [*digits, index]
 
 
 def _below(index: Expr, limit: int, reach: int) -> Expr:
@@ -91,7 +83,7 @@ class _TiledConv:
                 self._buffers, self._thread = buffers, thread
                 self._image = block // per_image
                 # Blocks that read the same input tile are neighbours, so that it is still in L2.
-                self._filter_block, column, row, self._group = _digits(
+                self._filter_block, column, row, self._group = digits(
                     tirx.Cast("int32", block % per_image), grid.filters, grid.columns, grid.rows
                 )
                 self._corner = _Position(
@@ -99,7 +91,7 @@ class _TiledConv:
                     row * tiling.block.rows,
                     column * tiling.block.columns,
                 )
-                self._place = _Position(*reversed(_digits(thread, threads.columns, threads.rows)))
+                self._place = _Position(*reversed(digits(thread, threads.columns, threads.rows)))
                 self._emit_thread()
 
     def _emit_thread(self) -> None:
@@ -235,7 +227,7 @@ class _TiledConv:
             pairs = zip(self._buffers.operands, task.operands, strict=True)
             operands = [T.bind(buffer[offset(stored, f, row, column)]) for buffer, stored in pairs]
             value = self._sums[self._sum_index(f, row, column)]
-            return apply_steps(task.steps, value, operands, Arithmetic())
+            return apply_epilogue(task.epilogue, value, operands, Arithmetic("local"))
 
         for row, column in itertools.product(range(sums.rows), range(0, sums.columns, width)):
             inside = all_of(
@@ -261,5 +253,7 @@ class _TiledConv:
         if placement.stride(COLUMN) != 1:
             return 1
         steps = [stride for axis in (BATCH, CHANNEL, ROW) for _, stride in placement.axes[axis]]
-        steps += [self._tiling.sums.columns, self._shape.columns.outputs]
+        steps += [self._tiling.sums.columns, self._shape.columns.outputs, placement.start]
+        if not all(isinstance(step, int) for step in steps):
+            return 1
         return next(width for width in (WIDEST, 2, 1) if all(step % width == 0 for step in steps))

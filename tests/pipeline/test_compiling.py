@@ -57,21 +57,6 @@ def test_all_unknown_operators_are_refused_at_once():
     assert 'Mystery (opset 18) in "Mystery_1"' in str(refusal.value)
 
 
-def test_nothing_is_left_to_numpy_at_run_time():
-    model = parse_model("g (float[4] x) => (int64[1,?] y) { y = NonZero(x) }")
-    with pytest.raises(pipeline.UnsupportedModelError, match="NonZero"):
-        pipeline.compile(model, target="cpu")
-    model = parse_model("g (float[1,4] x, int64[1] axes) => (float[?] y) { y = Squeeze(x, axes) }")
-    with pytest.raises(pipeline.UnsupportedModelError, match="no compiled code"):
-        pipeline.compile(model, target="cpu")
-
-
-def test_a_node_that_cannot_be_imported_is_named():
-    model = parse_model("g (float[4] x, int64[2] p) => (float[?] y) { y = Pad(x, p) }")
-    with pytest.raises(pipeline.UnsupportedModelError, match=r'"Pad_0" \(Pad, opset 18\)'):
-        pipeline.compile(model, target="cpu")
-
-
 @pytest.mark.parametrize(
     ("name", "label"),
     [

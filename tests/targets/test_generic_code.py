@@ -1,6 +1,7 @@
-"""The operators that go through TVM's own definitions, on every device."""
+"""The operators that have no kernel of their own, on every device."""
 
 import numpy as np
+import pytest
 
 
 def test_a_small_classifier(assert_matches_onnxruntime):
@@ -77,6 +78,16 @@ def test_outputs_that_need_no_kernel(assert_matches_onnxruntime):
         """g (float[2,3] x, float[1] unused) => (float[2,3] same, float[4] fixed, int64[2] shape) {
             same = Identity(x)  fixed = Neg(w)  shape = Shape(x) }""",
         w=(4,),
+    )
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_tvm_s_own_fusion_takes_dynamic_sizes_and_checks(assert_matches_onnxruntime, level):
+    assert_matches_onnxruntime(
+        """g (float[n,m] x, int64[4] pads, int64[2] i) => (y) {
+            a = Pad(x, pads)  b = Softmax(a)  c = Gather(b, i)  d = Relu(c)  y = ReduceMean(d) }""",
+        {"x": np.eye(3, 5, dtype="f"), "pads": np.array([1, 0, 0, -1]), "i": np.array([3, -4])},
+        options={"opt_level": level},
     )
 
 

@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from targets.views import View, broadcast_strides
+from targets.strided import dense_strides, plain_order
+from targets.views import View
 
 
 @settings(max_examples=200)
@@ -24,7 +25,7 @@ def test_a_placement_puts_each_element_where_numpy_does(shape, random):
             left //= sizes[-1]
         if reshaped := view.reshaped([*sizes, left]):
             view, array = reshaped, array.reshape(*sizes, left)
-    placement = view.placement(broadcast_strides(array.shape, array.ndim))
+    placement = view.placement(dense_strides(array.shape, plain_order(array.shape)))
     addresses = sum(placement.offset(axis, index) for axis, index in enumerate(np.indices(shape)))
     np.testing.assert_array_equal(array.ravel()[addresses], numbered)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from tvm import relax
 
 from pipeline.importer.node import Node, all_in_float32
@@ -22,7 +23,6 @@ from pipeline.importer.tensors.layout import (
     full,
     replaced,
     reshape,
-    strided,
     transpose,
     with_shape,
 )
@@ -153,43 +153,53 @@ def _conv_transpose(
                 after,
             )
         )
-    is_regular = all(w.dilation == 1 and w.taps % w.stride == 0 for w in windows)
-    if is_regular and is_static(weights.shape):
-        return biased(_by_phases(node, x, weights, windows, group), bias)
+    if weights.constant is not None:
+        return _by_phases(node, x, weights.constant, bias, windows, group)
     return biased(_by_gathering(x, weights, windows, group), bias)
 
 
 def _by_phases(
-    node: Node, x: Tensor, weights: Tensor, windows: Sequence[Window], group: int
+    node: Node,
+    x: Tensor,
+    weights: np.ndarray,
+    bias: Tensor | None,
+    windows: Sequence[Window],
+    group: int,
 ) -> Tensor:
     """Output q * stride + r is a plain convolution at q, with every stride-th tap from r on."""
-    rank, strides = len(windows), [w.stride for w in windows]
-    channels, filters, taps = (
-        weights.shape[0] // group,
-        weights.shape[1],
-        [w.taps // w.stride for w in windows],
-    )
-    split = reshape(
-        weights,
-        (group, channels, filters, *(n for pair in zip(taps, strides, strict=True) for n in pair)),
-    )
-    ordered = transpose(split, (0, 2, *range(4, 3 + 2 * rank, 2), 1, *range(3, 3 + 2 * rank, 2)))
-    phases = reshape(ordered, (product([group, filters, *strides]), channels, *taps))
-    flipped = strided(phases, [0, 0, *(n - 1 for n in taps)], [1, 1, *[-1] * rank], phases.shape)
-    y = conv(node, x, flipped, group=group, pads=tuple(n - 1 for n in taps) * 2)
+    builder, rank, strides = node.builder, len(windows), [w.stride for w in windows]
+    channels, filters = weights.shape[0] // group, weights.shape[1]
+    taps = [(w.taps - 1) * w.dilation // w.stride + 1 for w in windows]
+    # Zeros fill the gaps of a dilation, and make up whole strides.
+    spread = np.zeros((*weights.shape[:2], *np.multiply(taps, strides)), weights.dtype)
+    spread[
+        (slice(None), slice(None), *(slice(0, w.taps * w.dilation, w.dilation) for w in windows))
+    ] = weights
+    split = spread.reshape(group, channels, filters, *np.ravel([taps, strides], order="F"))
+    # A phase's filters lie side by side, as they will in a channels-last result.
+    phases = split.transpose(0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2))
+    flipped = np.flip(phases.reshape(-1, channels, *taps), tuple(range(2, 2 + rank)))
+    y = conv(node, x, builder.known(flipped), group=group, pads=tuple(n - 1 for n in taps) * 2)
     batch, sizes = y.shape[0], y.shape[2:]
-    blocks = reshape(y, (batch, group * filters, *strides, *sizes))
+    blocks = reshape(y, (batch, group, *strides, filters, *sizes))
     mixed = transpose(
-        blocks, (0, 1, *(axis for i in range(rank) for axis in (2 + rank + i, 2 + i)))
+        blocks, (0, 1, 2 + rank, *(a for i in range(rank) for a in (3 + rank + i, 2 + i)))
     )
     whole = reshape(
         mixed, (batch, group * filters, *(n * s for n, s in zip(sizes, strides, strict=True)))
     )
+    before = [0, 0, *(-w.before for w in windows)]
     after = [
-        node.builder.sizes.simplified(w.size + w.before - n)
-        for w, n in zip(windows, whole.shape[2:], strict=True)
+        0,
+        0,
+        *(
+            builder.sizes.simplified(w.size + w.before - n)
+            for w, n in zip(windows, whole.shape[2:], strict=True)
+        ),
     ]
-    return padded(whole, [0, 0, *(-w.before for w in windows)], [0, 0, *after])
+    if all(builder.sizes.proves(amount <= 0) for amount in after):  # The kernel can add the bias.
+        return padded(biased(whole, bias), before, after)
+    return biased(padded(whole, before, after), bias)
 
 
 def _contributions(

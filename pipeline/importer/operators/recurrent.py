@@ -1,11 +1,12 @@
 """RNN, GRU and LSTM. The inputs' products are taken for all steps at once; one kernel then loops.
 
-In the loop, each (batch item, hidden unit) is one thread's work, and each step one parallel pass.
+In the loop, each step is one parallel pass, with a hidden unit of a batch item in each lane.
 """
 
 import functools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,14 +14,27 @@ from tvm import tirx
 
 from pipeline.importer.node import Converter, Node, all_in_float32
 from pipeline.importer.operators.indexing import checked_lengths
+from pipeline.importer.operators.slicing import padded
 from pipeline.importer.tensors.failures import Unsupported
-from pipeline.importer.tensors.layout import chunks, full, pick, stack, transpose, with_shape
-from pipeline.importer.tensors.procedures import Array, Code, procedure
+from pipeline.importer.tensors.layout import (
+    chunks,
+    flatten,
+    full,
+    narrow,
+    pick,
+    replaced,
+    reshape,
+    stack,
+    transpose,
+    with_shape,
+)
+from pipeline.importer.tensors.procedures import LANES, Array, Code, procedure
 from pipeline.importer.tensors.reductions import matmul
 from pipeline.importer.tensors.scalars import (
     Scalar,
     as_expression,
     c_math,
+    ceil_div,
     dtype_of,
     select,
 )
@@ -71,7 +85,10 @@ def _activations(
 
 @dataclass(frozen=True)
 class _Layer:
-    """One direction. `inputs` is [step, batch, gate * hidden], with its bias."""
+    """One direction. Its hidden units are padded to whole vectors.
+
+    `inputs` is [step, batch, gate, unit], with its bias; `weights` is [vector, source, gate, lane].
+    """
 
     inputs: Tensor
     weights: Tensor
@@ -91,23 +108,24 @@ class _Unit:
     layer: _Layer
     time: Scalar
     item: Scalar
-    index: Scalar
+    vector: Scalar
+    lane: Scalar
     state: Callable[[int, Scalar], Scalar]
 
-    def row(self, gate: int) -> Scalar:
-        return gate * self.layer.weights.shape[1] + self.index
+    @property
+    def index(self) -> Scalar:
+        return self.vector * LANES + self.lane
 
     def given(self, gate: int) -> Scalar:
-        return self.layer.inputs[self.time, self.item, self.row(gate)]
+        return self.layer.inputs[self.time, self.item, gate, self.index]
 
     def recurred(self, *gates: int, source: int = 0) -> list[Scalar]:
         """Several sums in one loop keep the processor's adders busy."""
-        sums = [self.code.variable(self.layer.bias[self.row(gate)]) for gate in gates]
-        with self.code.loop(self.layer.weights.shape[1]) as k:
+        weights = self.layer.weights
+        sums = [self.code.variable(self.layer.bias[gate, self.index]) for gate in gates]
+        with self.code.loop(weights.shape[1]) as k:
             for gate, sum_ in zip(gates, sums, strict=True):
-                sum_.value = (
-                    sum_.value + self.state(source, k) * self.layer.weights[self.row(gate), k]
-                )
+                sum_.value += self.state(source, k) * weights[self.vector, k, gate, self.lane]
         return [sum_.value for sum_ in sums]
 
     def gate(self, function: int, x: Scalar) -> Scalar:
@@ -141,7 +159,7 @@ def _lstm_step(unit: _Unit) -> list[Scalar]:
 
     def gate(number: int, cell: Scalar) -> Scalar:
         return unit.gate(
-            0, sums[number] + peepholes[unit.row(number)] * cell if peepholes else sums[number]
+            0, sums[number] + peepholes[number, unit.index] * cell if peepholes else sums[number]
         )
 
     admits = gate(0, old)
@@ -162,32 +180,38 @@ def _run(
     cell: _Cell, layer: _Layer, initial: list[Tensor], lengths: Tensor, backwards: bool
 ) -> list[Tensor]:
     """All the hidden states, then each last state. An item's steps beyond its length give zeros."""
-    (steps, batch, _), hidden, dtype = (
-        layer.inputs.shape,
-        layer.weights.shape[1],
-        layer.inputs.dtype,
-    )
+    (steps, batch, _, width), dtype = layer.inputs.shape, layer.inputs.dtype
+    vectors, hidden = layer.weights.shape[:2]
+    initial = [_in_vectors(start, 1) for start in initial]
 
     def write(code: Code, sequence: Array, states: Array, *last: Array) -> None:
-        with code.parallel(batch, hidden) as at:
+        with code.parallel(batch, width) as at:
             for which, start in enumerate(initial):
                 states[(0, which, *at)] = start[at]
         with code.loop(steps) as step:
             time, now = steps - 1 - step if backwards else step, step % 2
 
-            def unit(item: Scalar, index: Scalar) -> _Unit:
-                return _Unit(
-                    code, layer, time, item, index, lambda which, k: states[now, which, item, k]
-                )
+            @contextmanager
+            def each_unit() -> Iterator[_Unit]:
+                # Items are inside, so that a thread keeps its share of the weights in its cache.
+                with code.parallel_lanes(vectors, batch) as (vector, item, lane):
+                    yield _Unit(
+                        code,
+                        layer,
+                        time,
+                        item,
+                        vector,
+                        lane,
+                        lambda which, k: states[now, which, item, k],
+                    )
 
-            if (
-                cell.step is _gru_step and not layer.variant
-            ):  # Each unit needs all the reset states.
-                with code.parallel(batch, hidden) as at:
-                    states[(now, 1, *at)] = _gru_reset(unit(*at))
-            with code.parallel(batch, hidden) as at:
-                is_live = time < lengths[at[0]]
-                for which, value in enumerate(map(code.let, cell.step(unit(*at)))):
+            # Each unit needs all the reset states.
+            if cell.step is _gru_step and not layer.variant:
+                with each_unit() as unit:
+                    states[now, 1, unit.item, unit.index] = _gru_reset(unit)
+            with each_unit() as unit:
+                at, is_live = (unit.item, unit.index), time < lengths[unit.item]
+                for which, value in enumerate(map(code.let, cell.step(unit))):
                     states[(1 - now, which, *at)] = select(
                         is_live, value, states[(now, which, *at)]
                     )
@@ -196,11 +220,16 @@ def _run(
             for which, result in enumerate(last):
                 result[at] = select(lengths[at[0]] > 0, states[(steps % 2, which, *at)], 0)
 
-    shapes = [(steps, batch, hidden), (2, 2, batch, hidden), *[(batch, hidden)] * cell.states]
+    shapes = [(steps, batch, width), (2, 2, batch, width), *[(batch, hidden)] * cell.states]
     sequence, _, *last = procedure(
         layer.inputs.builder, "recurrence", [(dtype, s) for s in shapes], write
     )
-    return [sequence, *last]
+    return [narrow(sequence, 2, 0, hidden), *last]
+
+
+def _in_vectors(x: Tensor, axis: int) -> Tensor:
+    """With zeros after its hidden units, up to a whole vector."""
+    return padded(x, [0] * x.rank, replaced([0] * x.rank, axis, -x.shape[axis] % LANES))
 
 
 def _recurrent(cell: _Cell) -> Converter:
@@ -231,7 +260,7 @@ def _recurrent(cell: _Cell) -> Converter:
         def swapped(tensor: Tensor) -> Tensor:
             return transpose(tensor, (1, 0, 2)) if layout else tensor
 
-        x, hidden = swapped(x), hidden_size or recurrence.shape[2]
+        x, hidden = swapped(x), hidden_size or recurrence.static(2, "the hidden size")
         (steps, batch, _), rows = x.shape, cell.gates * hidden
 
         def checked(given: Tensor | None, role: str, *shape: Scalar) -> Tensor:
@@ -259,13 +288,24 @@ def _recurrent(cell: _Cell) -> Converter:
         )
         each = len(cell.activations)
         builder.require(len(functions) >= each * count, "it has too few activations")
+
+        def by_gate(both: Tensor, d: int) -> Tensor:
+            """One direction's [gate * hidden, ...] as [gate, unit, ...]."""
+            one = pick(both, 0, d)
+            return _in_vectors(reshape(one, (one.shape[0] // hidden, hidden, *one.shape[1:])), 1)
+
         results = []
         for d in range(count):
-            input_bias, recurrent_bias = chunks(pick(bias, 0, d), 0, [rows, rows])
-            inputs = matmul(x, transpose(pick(weights, 0, d), (1, 0))) + input_bias
+            input_bias, recurrent_bias = chunks(by_gate(bias, d), 0, [cell.gates] * 2)
+            inputs = matmul(x, transpose(flatten(by_gate(weights, d), 2), (1, 0)))
+            inputs = reshape(inputs, (steps, batch, *input_bias.shape)) + input_bias
+            lanes = reshape(
+                by_gate(recurrence, d), (cell.gates, ceil_div(hidden, LANES), LANES, hidden)
+            )
             layer = _Layer(
-                inputs, pick(recurrence, 0, d), recurrent_bias, peepholes and pick(peepholes, 0, d),
-                functions[d * each :], clip, bool(input_forget or linear_before_reset),
+                inputs, transpose(lanes, (1, 3, 0, 2)), recurrent_bias,
+                peepholes and by_gate(peepholes, d), functions[d * each :], clip,
+                bool(input_forget or linear_before_reset),
             )  # fmt: skip
             results.append(
                 _run(

@@ -32,7 +32,8 @@ from pipeline.importer.tensors.sizes import (
 from pipeline.importer.tensors.tensor import MAX_SYMBOLIC_ELEMENTS, Tensor
 from targets.intrinsics import opaque
 
-# A constant may grow to this many elements at compile time. Larger ones are made in the run.
+# A constant may double, or grow to this many elements, at compile time.
+# Larger ones are made in the run.
 _MAX_GROWN_ELEMENTS = 1 << 20
 
 
@@ -41,7 +42,9 @@ def can_fold(operands: Sequence[Tensor], shape: Sequence[Size]) -> bool:
         return False
     if any(t.constant is None for t in operands):
         return math.prod(shape) <= MAX_SYMBOLIC_ELEMENTS
-    return math.prod(shape) <= max(_MAX_GROWN_ELEMENTS, sum(math.prod(t.shape) for t in operands))
+    return math.prod(shape) <= max(
+        _MAX_GROWN_ELEMENTS, 2 * sum(math.prod(t.shape) for t in operands)
+    )
 
 
 def described(shape: Sequence[Size]) -> str:

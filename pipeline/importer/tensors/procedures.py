@@ -17,6 +17,8 @@ from pipeline.importer.tensors.sizes import Size, product
 from pipeline.importer.tensors.tensor import Tensor, storage_dtype
 from targets.loops import OPAQUE_PATTERN, PROCEDURE
 
+LANES = 16
+
 
 class Array:
     """A result or a local variable. Reading it gives an expression, evaluated where it is used."""
@@ -85,6 +87,12 @@ class Code:
         with self.loop(product(shape), tirx.ForKind.PARALLEL) as position:
             # With a size of 0 the loop never runs, but TVM refuses to write the division.
             yield unflattened(position, [s if isinstance(s, ir.Expr) else max(s, 1) for s in shape])
+
+    @contextmanager
+    def parallel_lanes(self, *shape: Size) -> Iterator[Index]:
+        """With one more axis, of `LANES`. No lane may branch, or loop longer than another."""
+        with self.parallel(*shape) as index, self.loop(LANES, tirx.ForKind.VECTORIZED) as lane:
+            yield (*index, lane)
 
     def when(self, condition: Scalar) -> Any:
         return self._block(lambda body: tirx.IfThenElse(as_expression(condition), body, None))

@@ -8,6 +8,7 @@ import numpy as np
 import tvm
 from tvm import tirx
 
+from targets.arithmetic import literal
 from targets.intrinsics import opaque
 
 Scalar = Any
@@ -38,13 +39,7 @@ def as_expression(value: Scalar, dtype: str | None = None) -> Scalar:
     dtype = dtype or dtype_of(value)
     if is_symbolic(value):
         return value if dtype_of(value) == dtype else tirx.Cast(dtype, value)
-    if dtype == "float16":  # CUDA has no literal for a half's infinity.
-        return tirx.Cast(dtype, opaque(tirx.const(float(value), "float32")))
-    if dtype == "uint64" and value >= 2**63:
-        return tirx.Cast(dtype, opaque(tirx.const(int(value) - 2**64, "int64")))
-    if dtype == "int64" and value == -(2**63):  # Nor has C one for this.
-        return opaque(tirx.const(value + 1, dtype)) - 1
-    return tirx.const(float(value) if is_float(dtype) else int(value), dtype)
+    return literal(value, dtype)
 
 
 def _matched(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:

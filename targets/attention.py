@@ -1,0 +1,103 @@
+"""Find the kernel for a product of two computed matrices: a whole attention, or the product alone.
+
+An attention is a product whose left factor comes from a softmax of another product. What stands
+between the three may be any element-wise formulas, so every exporter's scaling and masking fits.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from tvm import relax
+
+from targets.formulas import own_axes
+from targets.inlining import Deferred, Inliner, Misread, NeedsMemory
+from targets.matrix_tasks import AttentionTask, Matrix, ProductTask, given
+from targets.stages import Parameter
+from targets.strided import Order, Strided
+from targets.terms import Value, axis, nominal, walk
+from targets.values import Values
+
+# A product with fewer rows or columns is faster as a formula, which packs nothing.
+MIN_SIDE = 4
+
+
+def compute_product(values: Values, var: relax.Var, order: Order) -> Strided | None:
+    shape, waiting = values.shape(var), values.waiting_for(var)
+    if waiting[var].formula.dtype != "float32":
+        return None
+    *batch, _, _ = own_axes(shape)
+    result = Strided.dense(var, shape, order)
+    inliner = values.inliner(var)
+    task: AttentionTask | ProductTask | None = _attention(values, var, result, inliner)
+    if task is None:
+        if min(nominal(size, least=MIN_SIDE) for size in shape[-2:]) < MIN_SIDE:
+            return None
+        inliner = values.inliner(var)
+        left, right = map(values.stored, waiting[var].formula.inputs)
+        matrices = [_matrix(inliner, each, batch) for each in (left, right, result)]
+        task = ProductTask(
+            (), tuple(a for a in batch if a != 0), shape[-2], left.shape[-1], shape[-1], *matrices
+        )
+    buffers = list(inliner.buffers)[:-1]
+    own = Parameter("float32", tuple(shape[dimension] for dimension in order))
+    task = dataclasses.replace(task, parameters=(*map(values.calls.parameter, buffers), own))
+    buffer = values.calls.call(task, buffers, values.computed_by(inliner, var, *inliner.supplied))
+    return dataclasses.replace(result, buffer=buffer)
+
+
+def _matrix(inliner: Inliner, tensor: Strided, batch: Sequence[Value]) -> Matrix:
+    index = [*batch[len(batch) + 2 - len(tensor.shape) :], 0, 0]
+    return Matrix(inliner.parameter(tensor.buffer), tensor.address(index), *tensor.strides[-2:])
+
+
+def _nearest(
+    values: Values, start: relax.Expr, kind: str, owner: relax.Var
+) -> tuple[relax.Var, Deferred] | None:
+    private = values.private_to(owner)
+    for var, waiting in values.waiting_for(start).items():
+        if waiting.formula.kind == kind and var in private:
+            return var, waiting
+    return None
+
+
+def _attention(
+    values: Values, var: relax.Var, result: Strided, inliner: Inliner
+) -> AttentionTask | None:
+    weights, value_matrix = values.waiting_for(var)[var].formula.inputs
+    softmax = _nearest(values, weights, "softmax", var)
+    product = softmax and _nearest(values, softmax[1].formula.inputs[0], "product", var)
+    if not softmax or not product or product[1].formula.dtype != "float32":
+        return None
+    pairs = (*result.shape[:-1], values.shape(weights)[-1])
+    if any(values.shape(each) != pairs for each in (weights, softmax[0], product[0])):
+        return None
+    *batch, _, _ = own_axes(pairs)
+    query, key = axis("query", pairs[-2]), axis("key", pairs[-1])
+    index: tuple[Value, ...] = (*batch, *(0 if each.extent == 1 else each for each in (query, key)))
+    loops = tuple(each for each in index if each != 0)
+    inliner.supplied = {
+        product[0]: (index, given("product", query, key)),
+        softmax[0]: (index, given("share", query, key)),
+    }
+    try:
+        score = inliner.element(softmax[1].formula.inputs[0], index, loops)
+        weight = inliner.element(weights, index, loops)
+    except Misread:
+        return None
+    except NeedsMemory as need:
+        if product[0] in values.waiting_for(need.var):
+            return None
+        raise
+    is_beyond = any(t.op in ("reduce", "guarded") for t in walk(score, weight))
+    if (
+        is_beyond
+        or given("product", query, key) in walk(weight)
+        or product[0] in values.waiting_for(value_matrix)
+    ):
+        return None
+    tensors = [*map(values.stored, (*product[1].formula.inputs, value_matrix)), result]
+    q, k, v, out = (_matrix(inliner, tensor, batch) for tensor in tensors)
+    depth, width = tensors[0].shape[-1], result.shape[-1]
+    return AttentionTask(
+        (), tuple(a for a in batch if a != 0), query, key, depth, width, q, k, v, out, score, weight
+    )

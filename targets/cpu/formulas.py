@@ -1,0 +1,178 @@
+"""Kernels for fused formulas: threads over the outer axes, and vectors along a contiguous one."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from targets.arithmetic import Arithmetic, Expr, ramp
+from targets.convolution import ceil_div
+from targets.cpu.jobs import MIN_PARALLEL_WORK, jobs
+from targets.cpu.spec import CpuSpec
+from targets.cpu.vectors import Vectors
+from targets.evaluation import Evaluator, accumulate, as_index, can_vectorize, combined
+from targets.formulas import SLOW_OPERATIONS
+from targets.loops import Kernel, bound, digits, either, kernel_function, positions, smaller, when
+from targets.stages import FormulaTask, Stage, addresses_in, runs_along
+from targets.symbols import in_kernel
+from targets.terms import Size, Term, axes_of, iterations, stride_along, walk
+
+# Enough to balance many threads. Axes beyond these stay plain loops, which need no division.
+WANTED_JOBS = 128
+# Of a long innermost axis, the elements that make one job.
+SPAN = 2048
+# The same where the source is read across its rows, whose cache lines must stay in the first level.
+TRANSPOSING_SPAN = 64
+SLOW_OPERATION_COST = 16
+
+
+def formula_kernel(task: FormulaTask, cpu: CpuSpec) -> Kernel:
+    def emit(buffers: list[Expr]) -> None:
+        for stage in task.stages:
+            count = in_kernel(math.prod(each.extent for each in stage.axes))
+            with when(count > 0):
+                _emit_stage(stage, VectorEvaluator(buffers, cpu.lanes))
+
+    return Kernel("fused", kernel_function(task, emit))
+
+
+class VectorEvaluator(Evaluator):
+    def __init__(self, buffers: Sequence[Expr], lanes: int) -> None:
+        super().__init__(Arithmetic(), buffers)
+        self.widest = lanes
+
+    def lanes_for(self, extent: Size) -> int:
+        return (
+            min(self.widest, 1 << extent.bit_length() - 1)
+            if isinstance(extent, int)
+            else self.widest
+        )
+
+    def each_vector(
+        self,
+        along: Term,
+        first: Expr,
+        count: Expr,
+        body: Callable[["VectorEvaluator", int, Expr], None],
+    ) -> None:
+        """The last vector overlaps its neighbour. `body` also gets the lanes, and which are new."""
+        lanes, extent = self.lanes_for(along.extent), in_kernel(along.extent)
+
+        def vectors() -> None:
+            with T.serial(ceil_div(count, lanes)) as turn:
+                wanted = bound(as_index(first + turn * lanes))
+                if isinstance(extent, int) and extent % lanes == 0:
+                    return body(self.across(along, wanted, Vectors(lanes)), lanes, None)
+                start = self.scalars.held(smaller(wanted, extent - lanes))
+                skipped = tirx.Broadcast(tirx.Cast("int32", wanted - start), lanes)
+                body(self.across(along, start, Vectors(lanes)), lanes, ramp(0, lanes) >= skipped)
+
+        def scalars() -> None:
+            with T.serial(count) as i:
+                body(self.at({along: first + i}), 1, None)
+
+        either(lanes > 1 and extent >= lanes, vectors, scalars)
+
+    def reduce(self, term: Term) -> Expr:
+        _, start, steps, body = term.arguments
+        suitable = [
+            s
+            for s in steps
+            if s in axes_of(body) and runs_along(body, s) and can_vectorize(body, s)
+        ]
+        if self.varies(term) or not suitable or self.lanes_for(suitable[-1].extent) < 4:
+            return super().reduce(term)
+        along, lanes = suitable[-1], self.lanes_for(suitable[-1].extent)
+        vectors, nothing = Vectors(lanes), self.value(start)
+        totals = {1: self.scalars.cell(term.dtype), lanes: vectors.cell(term.dtype)}
+        totals[1].set(nothing)
+        totals[lanes].set(vectors.splat(nothing))
+
+        def add(inner: VectorEvaluator, width: int, is_new: Expr) -> None:
+            value = inner.value(body)
+            value = value if is_new is None else tirx.Select(is_new, value, vectors.splat(nothing))
+            accumulate(totals[width], term, value)
+
+        def run(inner: VectorEvaluator) -> None:
+            inner.hoist(body)
+            inner.each_vector(along, 0, in_kernel(along.extent), add)
+
+        self.loop_over([step for step in steps if step is not along], body, run)
+        folded = totals[lanes].get()
+        while (lanes := lanes // 2) > 0:
+            halves = (tirx.Shuffle([folded], list(range(at, at + lanes))) for at in (0, lanes))
+            folded = Vectors(lanes).held(combined(term, *halves))
+        accumulate(totals[1], term, folded)
+        return totals[1].get()
+
+
+def _vector_axis(stage: Stage) -> Term | None:
+    """The innermost, unless a reduction that depends on it is better off with one of its own."""
+    if not stage.axes or not can_vectorize(stage.value, last := stage.axes[-1]):
+        return None
+    for reduction in (r for r in stage.reductions if last in r.axes):
+        _, _, steps, body = reduction.arguments
+        has_own = any(runs_along(body, step) and iterations([step]) >= 8 for step in steps)
+        if has_own and not (runs_along(body, last) and iterations([last]) >= 8):
+            return None
+    return last
+
+
+def _is_worth_threads(stage: Stage, lanes: int) -> bool:
+    terms = [term for term in walk(stage.value) if term.op not in ("axis", "polynomial")]
+    work = sum(
+        iterations(t.axes) * (SLOW_OPERATION_COST if t.op in SLOW_OPERATIONS else 1) for t in terms
+    )
+    is_dynamic = any(term.op == "symbol" for term in walk(stage.axes))
+    return (work + iterations(stage.axes)) * (
+        8 if is_dynamic else 1
+    ) // lanes >= 2 * MIN_PARALLEL_WORK
+
+
+def _emit_stage(stage: Stage, evaluator: VectorEvaluator) -> None:
+    along, axes = _vector_axis(stage), list(stage.axes)
+    # Threads may split only the axes outside a reduction that the inner ones share.
+    limit = min(map(stage.depth, stage.reductions), default=len(axes))
+    taken = next((n for n in range(limit) if iterations(axes[:n]) >= WANTED_JOBS), limit)
+    outer, inner = (
+        [a for a in axes[:taken] if a is not along],
+        [a for a in axes[taken:] if a is not along],
+    )
+    span = None
+    if along is not None and taken == len(axes):
+        span = evaluator.widest if stage.reductions else SPAN
+    if along is not None and not stage.reductions and (crossing := _crossing(stage, along)):
+        outer, inner, span = (
+            [a for a in axes[:-1] if a is not crossing],
+            [crossing],
+            TRANSPOSING_SPAN,
+        )
+    length = in_kernel(along.extent) if along is not None else 1
+    spans = ceil_div(length, span) if span else 1
+
+    def store(inner: Evaluator, *_: object) -> None:
+        inner.store(evaluator.buffers[-1], stage.address, stage.value)
+
+    count = in_kernel(math.prod(each.extent for each in outer)) * spans
+    with jobs(count, _is_worth_threads(stage, evaluator.widest if along is not None else 1)) as job:
+        part, job = digits(job, spans) if span else (0, job)
+        first = part * (span or 0)
+
+        def innermost(inner: VectorEvaluator) -> None:
+            if along is None:
+                return store(inner)
+            inner.hoist(stage.value)
+            inner.each_vector(
+                along, first, bound(smaller(length - first, span)) if span else length, store
+            )
+
+        evaluator.at(positions(job, outer)).loop_over(inner, stage.value, innermost)
+
+
+def _crossing(stage: Stage, along: Term) -> Term | None:
+    """The axis along which a source is contiguous, where that is not the result's."""
+    for address in addresses_in(stage.value):
+        if stride_along(address, along) not in (0, 1):
+            return next((a for a in stage.axes[:-1] if stride_along(address, a) == 1), None)
+    return None
