@@ -1,5 +1,6 @@
 """The part of a build that uses TVM. It runs in a worker process."""
 
+import sys
 from pathlib import Path
 
 import onnx
@@ -33,6 +34,7 @@ def import_and_build(
 
     `undefined` tells of custom operators without a definition, and joins the other refusals.
     """
+    sys.setrecursionlimit(10_000)  # Each fused node takes about ten frames.
     progress("importing into Relax")
     model = onnx.ModelProto.FromString(graph)
     module, origins, interface = import_model(

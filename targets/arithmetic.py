@@ -9,6 +9,8 @@ from tvm.tirx.script import builder as T
 from targets.intrinsics import opaque
 
 Expr = Any
+# The methods of `Arithmetic` that a target may have its own forms of.
+MATH_FUNCTIONS = ("erf", "exp", "expm1", "log", "log1p", "tanh")
 
 
 def ramp(start: Expr, lanes: int) -> Expr:
@@ -29,6 +31,12 @@ def literal(value: float, dtype: str) -> Expr:
     if dtype == "int64" and value == -(2**63):  # Nor has C one for this.
         return opaque(tirx.const(value + 1, dtype)) - 1
     return tirx.const(float(value) if "float" in dtype else int(value), dtype)
+
+
+def c_math(name: str, *arguments: Expr) -> Expr:
+    """A function of the C library, which CUDA has too. TVM's own forms of these are less exact."""
+    dtype = str(arguments[0].ty)
+    return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *arguments)
 
 
 @dataclass(frozen=True)
@@ -83,7 +91,16 @@ class Arithmetic:
 
     def tanh(self, x: Expr) -> Expr:
         """TVM's is a quotient of exponentials, which has no correct digit near zero."""
-        return tirx.call_pure_extern(str(x.ty), "tanhf" if str(x.ty) == "float32" else "tanh", x)
+        return c_math("tanh", x)
+
+    def expm1(self, x: Expr) -> Expr:
+        return c_math("expm1", x)
+
+    def log(self, x: Expr) -> Expr:
+        return tirx.log(x)
+
+    def log1p(self, x: Expr) -> Expr:
+        return c_math("log1p", x)
 
     def erf(self, x: Expr) -> Expr:
         return tirx.erf(x)

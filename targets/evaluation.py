@@ -10,7 +10,16 @@ from typing import Self
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from targets.arithmetic import Arithmetic, Cell, Expr, at_least, at_most, literal, ramp
+from targets.arithmetic import (
+    MATH_FUNCTIONS,
+    Arithmetic,
+    Cell,
+    Expr,
+    at_least,
+    at_most,
+    literal,
+    ramp,
+)
 from targets.intrinsics import opaque
 from targets.parsing import OPERATIONS
 from targets.symbols import in_kernel
@@ -246,9 +255,9 @@ def _operation(term: Term, operands: list[Expr], arithmetic: Arithmetic) -> Expr
             return _cast(operands[0], term.dtype, arithmetic)
         case "select":
             return tirx.Select(*operands)
-        case "exp" | "tanh" | "erf" if term.dtype == "float32":
+        case name if name in MATH_FUNCTIONS and term.dtype == "float32":
             return getattr(arithmetic, term.op)(*operands)
-        case "exp" | "tanh" | "erf":
+        case name if name in MATH_FUNCTIONS:
             return _lane_by_lane(getattr(arithmetic.scalars, term.op), operands, arithmetic.lanes)
         case "maximum" | "minimum":
             bounded = (at_least if term.op == "maximum" else at_most)(*operands)

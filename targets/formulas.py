@@ -11,6 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
+from targets.arithmetic import MATH_FUNCTIONS
 from targets.graph import Node, array_of
 from targets.parsing import OPERATION_NAMES, Expr, Unreadable, parse, sigmoid
 from targets.symbols import Symbols
@@ -21,12 +22,13 @@ from targets.terms import (
     axis,
     constant,
     make,
+    monomials,
     reduction,
     stride_along,
     walk,
 )
 
-SLOW_OPERATIONS = frozenset({"exp", "erf", "tanh", "extern"})
+SLOW_OPERATIONS = frozenset({*MATH_FUNCTIONS, "extern"})
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,8 @@ class Formula:
             return False
         indices = self.body.arguments[1:]
         is_simple = all(t.op in ("polynomial", "axis", "symbol") for t in walk(indices))
-        return is_simple and all(
-            stride_along(i, a) is not None for i in indices for a in self.body.axes
-        )
+        steps = [stride_along(i, own) for i in indices for own in self.body.axes]
+        return is_simple and all(step is not None and len(monomials(step)) < 2 for step in steps)
 
 
 def own_axes(shape: Shape) -> tuple[Value, ...]:
@@ -100,9 +101,9 @@ def _intrinsic(function: Callable[[Expr], Expr]) -> Callable[..., Term]:
 # By Relax operator. The importer uses these only on floats.
 _ELEMENTWISE: dict[str, Callable[..., Term]] = {
     **{name: _operation(name) for name in ("add", "subtract", "multiply", "divide")},
-    **{name: _operation(name) for name in ("maximum", "minimum", "exp", "tanh", "erf")},
+    **{name: _operation(name) for name in ("maximum", "minimum", *MATH_FUNCTIONS)},
     **{name: _intrinsic(getattr(tirx, name)) for name in ("abs", "floor", "ceil", "sqrt")},
-    **{name: _intrinsic(getattr(tirx, name)) for name in ("log", "sin", "cos")},
+    **{name: _intrinsic(getattr(tirx, name)) for name in ("sin", "cos")},
     "negative": lambda x: make("multiply", x.dtype, x, constant(-1, x.dtype)),
     "nn.relu": lambda x: make("maximum", x.dtype, x, constant(0, x.dtype)),
     "sigmoid": sigmoid,

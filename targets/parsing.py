@@ -2,14 +2,12 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import tvm
 from tvm import tirx
 
+from targets.arithmetic import MATH_FUNCTIONS, Expr
 from targets.terms import INDEX, Term, Value, constant, dtype_of, make
-
-Expr = Any
 
 # A term's name for each of TIR's operations, whose operands are called `a` and `b`.
 OPERATIONS = {
@@ -23,10 +21,9 @@ OPERATIONS = {
 }  # fmt: skip
 OPERATION_NAMES = {kind: name for name, kind in OPERATIONS.items()}
 _POLYNOMIAL = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
-# Functions that a target may have its own forms of, by their names in TVM and in C.
+# By their names in TVM and in C.
 _FUNCTIONS = {
-    **{name: name for name in ("exp", "erf", "tanh", "maximum", "minimum")},
-    **{f"{name}f": name for name in ("tanh",)},
+    name + suffix: name for name in (*MATH_FUNCTIONS, "maximum", "minimum") for suffix in ("", "f")
 }
 
 

@@ -91,7 +91,7 @@ class Values:
         waiting = [found for x in formula.inputs if isinstance(found := self.of(x), Deferred)]
         count = len(formula.terms) + sum(found.term_count for found in waiting)
         self.put(var, Deferred(formula, self._order_for(formula), count))
-        if count > MAX_DEFERRED_TERMS and formula.kind == "plain" and not self._awaits_product(var):
+        if count > MAX_DEFERRED_TERMS and not self._awaits_product(var):
             self.stored(var)
 
     def _awaits_product(self, var: relax.Var) -> bool:

@@ -23,6 +23,7 @@ _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this rounds a float to a whole number, which then stands in its lowest bits.
 _ROUNDER = 1.5 * 2**23
+_BITS_OF_ROOT_HALF = 0x3F3504F3
 # The coefficients are fitted for the least relative error, which is under 3e-8 before rounding.
 _EXP_SERIES = (1, 1, 0.499999886, 0.166665184, 0.0416695337, 0.00836892181, 0.00137514085)
 
@@ -99,6 +100,37 @@ class Vectors(Arithmetic):
         n = self.held(rounded - self.constant(_ROUNDER))
         r = self.held(n * self.constant(-_LN2_LOW) + self.held(n * self.constant(-_LN2_HIGH) + x))
         return tirx.reinterpret(f"uint32x{self.lanes}", rounded), self._polynomial(r, _EXP_SERIES)
+
+    def expm1(self, x: Expr) -> Expr:
+        x = self.held(x)
+        near_zero = x * self._polynomial(x, [1 / math.factorial(n) for n in range(1, 8)])
+        elsewhere = self.held(self.exp(x)) - self.constant(1)
+        return tirx.Select(tirx.abs(x) < self.constant(_LN2_HIGH / 2), near_zero, elsewhere)
+
+    def log(self, x: Expr) -> Expr:
+        """x is 2**n * m with m near 1, and log m is the series of 2 atanh((m - 1) / (m + 1))."""
+        x, one, integers = self.held(x), self.constant(1), f"int32x{self.lanes}"
+        is_subnormal, fraction_bits = x < self.constant(2.0**-126), self.constant(23, "int32")
+        normal = self.held(tirx.abs(tirx.Select(is_subnormal, x * self.constant(2.0**23), x)))
+        bits = self.held(tirx.reinterpret(integers, normal))
+        n = self.held((bits - self.constant(_BITS_OF_ROOT_HALF, "int32")) >> fraction_bits)
+        m = self.held(tirx.reinterpret(str(x.ty), bits - (n << fraction_bits)))
+        s = self.held(tirx.Div(m - one, m + one))
+        series = s * self._polynomial(self.held(s * s), [2 / k for k in range(1, 11, 2)])
+        power = n.astype(str(x.ty)) - tirx.Select(is_subnormal, self.constant(23), self.constant(0))
+        value = self.held(power * self.constant(math.log(2)) + series)
+        value = self.held(tirx.Select(x < self.constant(math.inf), value, x))
+        value = self.held(tirx.Select(x <= self.constant(0), self.constant(-math.inf), value))
+        return tirx.Select(x < self.constant(0), self.constant(math.nan), value)
+
+    def log1p(self, x: Expr) -> Expr:
+        """The last factor makes up for the rounding of 1 + x."""
+        x = self.held(x)
+        whole = self.held(x + self.constant(1))
+        kept = self.held(whole - self.constant(1))
+        value = self.held(self.held(self.log(whole)) * tirx.Div(x, kept))
+        value = self.held(tirx.Select(x < self.constant(math.inf), value, x))
+        return tirx.Select(tirx.abs(kept) <= self.constant(0), x, value)
 
     def tanh(self, x: Expr) -> Expr:
         return self._saturating(x, _TANH)

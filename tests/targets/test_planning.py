@@ -134,3 +134,9 @@ def test_a_masked_row_and_a_nan_stay_in_their_own_rows():
     assert kinds(compiled) == ["attention"]
     assert np.flatnonzero(np.isnan(y).any(1)).tolist() == [3, 5]
     np.testing.assert_allclose(y[9], inputs["q"][0, 0], rtol=1e-6)
+
+
+def test_very_long_chains():
+    steps = " ".join(f"x{i + 1} = {'Neg' if i % 2 else 'Abs'}(x{i})" for i in range(200))
+    joins = " ".join(f"y{i + 1} = Concat <axis = 0> (y{i}, x0)" for i in range(40))
+    on_the_cpu(f"g (float[2] x0) => (y40) {{ {steps}  y0 = Identity(x200)  {joins} }}")

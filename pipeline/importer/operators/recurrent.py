@@ -33,12 +33,12 @@ from pipeline.importer.tensors.reductions import matmul
 from pipeline.importer.tensors.scalars import (
     Scalar,
     as_expression,
-    c_math,
     ceil_div,
     dtype_of,
     select,
 )
 from pipeline.importer.tensors.tensor import Tensor
+from targets.arithmetic import c_math
 from targets.intrinsics import extreme
 
 Direction = Literal["forward", "reverse", "bidirectional"]

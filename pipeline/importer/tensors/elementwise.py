@@ -17,7 +17,6 @@ from pipeline.importer.tensors.scalars import (
     all_of,
     any_of,
     as_expression,
-    c_math,
     converted,
     dtype_of,
     equal,
@@ -31,6 +30,7 @@ from pipeline.importer.tensors.scalars import (
 )
 from pipeline.importer.tensors.sizes import product, without_common_factors
 from pipeline.importer.tensors.tensor import Tensor, storage_dtype
+from targets.arithmetic import c_math
 from targets.intrinsics import opaque
 
 

@@ -135,12 +135,6 @@ def unflattened(position: Scalar, shape: Any) -> tuple[Scalar, ...]:
     return (position, *reversed(index))[: len(shape)]
 
 
-def c_math(name: str, *arguments: Scalar) -> Scalar:
-    """A function of the C library, which CUDA has too. TVM's own forms of these are less exact."""
-    dtype = dtype_of(arguments[0])
-    return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *arguments)
-
-
 def converted(value: Scalar, dtype: str) -> Scalar:
     """As C converts, but with a float's way into a narrow integer the same on every target."""
     source = dtype_of(value)

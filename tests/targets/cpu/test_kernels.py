@@ -64,15 +64,16 @@ def test_products_with_constant_weights_use_the_micro_kernel(shape):
 
 @pytest.mark.parametrize(
     ("operator", "function"),
-    [("Exp", np.exp), ("Tanh", np.tanh), ("Erf", np.vectorize(math.erf)), ("Sigmoid", lambda x: 1 / (1 + np.exp(-x)))],
+    [("Exp", np.exp), ("Tanh", np.tanh), ("Erf", np.vectorize(math.erf)), ("Sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+     ("Log", np.log), ("Softplus", lambda x: np.logaddexp(0, x)), ("Elu", lambda x: np.where(x < 0, np.expm1(x), x))],
 )  # fmt: skip
 def test_vector_math_is_accurate_and_keeps_special_values(operator, function):
     magnitudes = np.geomspace(1e-20, 200, 2000)
-    x = np.array([*magnitudes, *-magnitudes, 0, np.nan, np.inf, -np.inf, 3e38], np.float32)[:, None]
-    text = f"g (float[{x.size},1] x) => (float[{x.size},1] y) {{ a = MatMul(x, w)  y = {operator}(a) }}"
-    compiled = pipeline.compile(
-        parse_model(text, w=np.ones((1, 1), "f")), target="cpu", verify=False
-    )
+    x = np.array([*magnitudes, *-magnitudes, 0, np.nan, np.inf, -np.inf, 3e38, 1e-42], np.float32)[
+        :, None
+    ]
+    text = f"g (float[{x.size},1] x) => (float[{x.size},1] y) {{ y = {operator}(x) }}"
+    compiled = pipeline.compile(parse_model(text), target="cpu", verify=False)
     assert [kernel.origin for kernel in compiled.kernels] == ["rule"]
     with np.errstate(all="ignore"):
         expected = function(x.astype(np.float64)).astype(np.float32)
