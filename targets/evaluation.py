@@ -249,6 +249,13 @@ def _cast(value: Expr, dtype: str, arithmetic: Arithmetic) -> Expr:
     return tirx.Cast(_with_lanes(dtype, arithmetic), value)
 
 
+def _could_be_simplified(term: Term) -> bool:
+    """A product is otherwise left as it is, so that it can be fused with an addition."""
+    if term.op == "multiply":
+        return any(x.op == "constant" and float(x.arguments[0]) == 0 for x in term.operands)
+    return term.op not in ("add", "max", "min")
+
+
 def _operation(term: Term, operands: list[Expr], arithmetic: Arithmetic) -> Expr:
     match term.op:
         case "cast":
@@ -266,7 +273,7 @@ def _operation(term: Term, operands: list[Expr], arithmetic: Arithmetic) -> Expr
             return (
                 bounded if is_number else tirx.Select(tirx.isnan(operands[1]), operands[1], bounded)
             )
-    if "float" in dtype_of(term.arguments[0]) and term.op not in ("add", "max", "min"):
+    if "float" in dtype_of(term.arguments[0]) and _could_be_simplified(term):
         # TVM would take `x - x` and `x * 0` for 0, and `not a < b` for `b <= a`.
         result = OPERATIONS[term.op](*map(opaque, operands))
         return opaque(result) if term.dtype == "bool" else result

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tvm import relax
 
 from targets.formulas import Formula, own_axes
-from targets.terms import Shape, Size, Value, nominal, quotient, split, stride_along
+from targets.terms import Shape, Size, Value, axes_of, nominal, quotient, split, stride_along
 
 # Dimensions, from the outermost in memory to the innermost.
 Order = tuple[int, ...]
@@ -67,6 +67,17 @@ def index_before_split(shape: Shape, wanted: Shape) -> list[Value] | None:
             position += parts.pop(0) * size
         index.append(position)
     return None if parts else index
+
+
+def order_for_merging(shape: Shape, strides: Shape, wanted: Shape) -> Order:
+    """A layout in which the reshape moves nothing, and that is as near to `strides` as can be."""
+    if (index := index_before_split(wanted, shape)) is None:
+        return plain_order(shape)
+    groups = [sorted(axis.arguments[0] for axis in axes_of(each)) for each in index if each != 0]
+    groups.sort(
+        key=lambda group: -min(abs(nominal(strides[d], least=2)) or math.inf for d in group)
+    )
+    return (*(d for d, size in enumerate(shape) if size == 1), *(d for g in groups for d in g))
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from targets.strided import (
     dense_strides,
     index_before_split,
     order_by,
+    order_for_merging,
     plain_order,
     reshaped_strides,
 )
@@ -107,7 +108,8 @@ class Values:
             return self.defer(var, view_formula(source, shape, index))
         stays = reshaped_strides(before, self._strides(source), shape) is not None
         result = self.stored(source).reshaped(shape) if stays else None
-        result = result or self.stored(source, plain_order(before)).reshaped(shape)
+        order = order_for_merging(before, self._strides(source), shape)
+        result = result or self.stored(source, order).reshaped(shape)
         assert result is not None
         self.put(var, result)
 

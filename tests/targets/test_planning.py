@@ -61,6 +61,17 @@ def test_a_network_stays_channels_last_and_writes_into_its_concat():
     assert found == ["depthwise_conv", *["direct_conv"] * 4, *["fused"] * 5]
 
 
+def test_a_channel_shuffle_joins_the_kernel_before_it():
+    found = on_the_cpu(
+        """g (float[1,20,5,6] x) => (y) <int64[5] split = {1, 2, 10, 5, 6}, int64[4] whole = {1, 20, 5, 6}> {
+            c = Conv(x, w)  d = MaxPool <kernel_shape = [2,2], pads = [1,1,0,0]> (c)
+            e = Reshape(d, split)  f = Transpose <perm = [0,2,1,3,4]> (e)
+            h = Reshape(f, whole)  y = Conv(h, w) }""",
+        w=(20, 20, 1, 1),
+    )
+    assert found == ["direct_conv", "direct_conv", "fused"]
+
+
 ATTENTION = """g (float[{shape},48] x, float[{shape}] m) => (y)
     <int64[4] heads = {{0, 0, {heads}, -1}}, int64[3] flat = {{0, 0, -1}}, int64[2] two = {{1, 2}},
      float zero = {{0}}, float scale = {{0.3}}, float low = {{-1e9}}> {{

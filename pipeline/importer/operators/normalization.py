@@ -134,7 +134,10 @@ def _lrn(
         return guarded(within(channel, x.shape[1]), value * value, 0)
 
     squares = reduce(node.builder, "lrn", x.shape, [size], square)
-    return x / apply("pow", squares * (alpha / size) + bias, beta)
+    base = squares * (alpha / size) + bias
+    if bias > 0 and alpha >= 0:  # Unlike pow, these are computed on whole vectors.
+        return x * apply("exp", apply("log", base) * -beta)
+    return x / apply("pow", base, beta)
 
 
 OPERATORS = {

@@ -6,8 +6,7 @@ In the loop, each step is one parallel pass, with a hidden unit of a batch item 
 import functools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tvm import tirx
@@ -35,7 +34,9 @@ from pipeline.importer.tensors.scalars import (
     as_expression,
     ceil_div,
     dtype_of,
+    is_symbolic,
     select,
+    smaller,
 )
 from pipeline.importer.tensors.tensor import Tensor
 from targets.arithmetic import c_math
@@ -43,6 +44,9 @@ from targets.intrinsics import extreme
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Activation = Callable[[Scalar], Scalar]
+
+# With four gates, the sums of this many batch items fill half of the vector registers.
+_MAX_ITEMS = 4
 
 
 def _bounded(x: Scalar, low: float, high: float) -> Scalar:
@@ -101,32 +105,57 @@ class _Layer:
 
 
 @dataclass(frozen=True)
-class _Unit:
-    """A hidden unit of a batch item, at one step. `state(which, unit)` reads the last step's."""
+class _Block:
+    """A hidden unit of a few batch items, at one step. They share each weight that is loaded.
+
+    `state(which, item, unit)` reads the last step's.
+    """
 
     code: Code
     layer: _Layer
     time: Scalar
-    item: Scalar
+    items: list[Scalar]
     vector: Scalar
     lane: Scalar
-    state: Callable[[int, Scalar], Scalar]
+    state: Callable[[int, Scalar, Scalar], Scalar]
+    sums: dict[tuple[int, ...], list[list[Array]]] = field(default_factory=dict)
 
     @property
     def index(self) -> Scalar:
         return self.vector * LANES + self.lane
 
+    def recurred(self, source: int, gates: tuple[int, ...]) -> list[list[Array]]:
+        """By item and gate. Several sums in one loop keep the processor's adders busy."""
+        if (key := (source, *gates)) not in self.sums:
+            code, weights, bias = self.code, self.layer.weights, self.layer.bias
+            self.sums[key] = [
+                [code.variable(bias[g, self.index]) for g in gates] for _ in self.items
+            ]
+            with code.loop(weights.shape[1]) as k:
+                for item, sums in zip(self.items, self.sums[key], strict=True):
+                    for gate, sum_ in zip(gates, sums, strict=True):
+                        sum_.value += (
+                            self.state(source, item, k) * weights[self.vector, k, gate, self.lane]
+                        )
+        return self.sums[key]
+
+
+class _Unit:
+    """One item of a block."""
+
+    def __init__(self, block: _Block, position: int) -> None:
+        self._block, self._position = block, position
+        self.code, self.layer = block.code, block.layer
+        self.item, self.index = block.items[position], block.index
+
+    def state(self, which: int) -> Scalar:
+        return self._block.state(which, self.item, self.index)
+
     def given(self, gate: int) -> Scalar:
-        return self.layer.inputs[self.time, self.item, gate, self.index]
+        return self.layer.inputs[self._block.time, self.item, gate, self.index]
 
     def recurred(self, *gates: int, source: int = 0) -> list[Scalar]:
-        """Several sums in one loop keep the processor's adders busy."""
-        weights = self.layer.weights
-        sums = [self.code.variable(self.layer.bias[gate, self.index]) for gate in gates]
-        with self.code.loop(weights.shape[1]) as k:
-            for gate, sum_ in zip(gates, sums, strict=True):
-                sum_.value += self.state(source, k) * weights[self.vector, k, gate, self.lane]
-        return [sum_.value for sum_ in sums]
+        return [sum_.value for sum_ in self._block.recurred(source, gates)[self._position]]
 
     def gate(self, function: int, x: Scalar) -> Scalar:
         clipped = x if self.layer.clip is None else _bounded(x, -self.layer.clip, self.layer.clip)
@@ -138,7 +167,7 @@ def _rnn_step(unit: _Unit) -> list[Scalar]:
 
 
 def _gru_reset(unit: _Unit) -> Scalar:
-    return unit.gate(0, unit.given(1) + unit.recurred(1)[0]) * unit.state(0, unit.index)
+    return unit.gate(0, unit.given(1) + unit.recurred(1)[0]) * unit.state(0)
 
 
 def _gru_step(unit: _Unit) -> list[Scalar]:
@@ -148,14 +177,12 @@ def _gru_step(unit: _Unit) -> list[Scalar]:
     else:
         (update,), (candidate,) = unit.recurred(0), unit.recurred(2, source=1)
     update = unit.gate(0, unit.given(0) + update)
-    return [
-        (1 - update) * unit.gate(1, unit.given(2) + candidate) + update * unit.state(0, unit.index)
-    ]
+    return [(1 - update) * unit.gate(1, unit.given(2) + candidate) + update * unit.state(0)]
 
 
 def _lstm_step(unit: _Unit) -> list[Scalar]:
     sums = [unit.given(gate) + sum_ for gate, sum_ in enumerate(unit.recurred(0, 1, 2, 3))]
-    peepholes, old = unit.layer.peepholes, unit.state(1, unit.index)
+    peepholes, old = unit.layer.peepholes, unit.state(1)
 
     def gate(number: int, cell: Scalar) -> Scalar:
         return unit.gate(
@@ -182,6 +209,9 @@ def _run(
     """All the hidden states, then each last state. An item's steps beyond its length give zeros."""
     (steps, batch, _, width), dtype = layer.inputs.shape, layer.inputs.dtype
     vectors, hidden = layer.weights.shape[:2]
+    together = (
+        1 if is_symbolic(batch) or batch == 0 else ceil_div(batch, ceil_div(batch, _MAX_ITEMS))
+    )
     initial = [_in_vectors(start, 1) for start in initial]
 
     def write(code: Code, sequence: Array, states: Array, *last: Array) -> None:
@@ -191,30 +221,27 @@ def _run(
         with code.loop(steps) as step:
             time, now = steps - 1 - step if backwards else step, step % 2
 
-            @contextmanager
             def each_unit() -> Iterator[_Unit]:
                 # Items are inside, so that a thread keeps its share of the weights in its cache.
-                with code.parallel_lanes(vectors, batch) as (vector, item, lane):
-                    yield _Unit(
-                        code,
-                        layer,
-                        time,
-                        item,
-                        vector,
-                        lane,
-                        lambda which, k: states[now, which, item, k],
+                with code.parallel_lanes(vectors, ceil_div(batch, together)) as (
+                    vector,
+                    first,
+                    lane,
+                ):
+                    items = [smaller(first * together + i, batch - 1) for i in range(together)]
+                    block = _Block(
+                        code, layer, time, items, vector, lane, lambda *at: states[(now, *at)]
                     )
+                    yield from (_Unit(block, position) for position in range(together))
 
             # Each unit needs all the reset states.
             if cell.step is _gru_step and not layer.variant:
-                with each_unit() as unit:
+                for unit in each_unit():
                     states[now, 1, unit.item, unit.index] = _gru_reset(unit)
-            with each_unit() as unit:
+            for unit in each_unit():
                 at, is_live = (unit.item, unit.index), time < lengths[unit.item]
                 for which, value in enumerate(map(code.let, cell.step(unit))):
-                    states[(1 - now, which, *at)] = select(
-                        is_live, value, states[(now, which, *at)]
-                    )
+                    states[(1 - now, which, *at)] = select(is_live, value, unit.state(which))
                 sequence[(time, *at)] = select(is_live, states[(1 - now, 0, *at)], 0)
         with code.parallel(batch, hidden) as at:
             for which, result in enumerate(last):

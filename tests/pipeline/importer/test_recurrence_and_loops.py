@@ -27,6 +27,14 @@ def test_recurrent_layers(check, gates, node):
     )
 
 
+def test_a_fixed_batch_is_taken_a_few_items_at_a_time(check):
+    check(
+        """g (float[3,7,4] x) => (a, b) {
+            a = LSTM <hidden_size = 21> (x, w4, r4)  b = GRU <hidden_size = 21> (x, w3, r3) }""",
+        w4=(1, 84, 4), r4=(1, 84, 21), w3=(1, 63, 4), r3=(1, 63, 21),
+    )  # fmt: skip
+
+
 def test_a_long_recurrence_is_not_unrolled():
     def kernels(steps):
         text = f"g (float[{steps},1,4] x) => (y) {{ y = LSTM <hidden_size = 4> (x, w, w) }}"
