@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from frontends.custom.definitions import TensorExpression
     from frontends.protocol import Exported, ExportRequest, Frontend
+    from pipeline.bisection.bisecting import Bisection, bisect
     from pipeline.compiling import compile
     from pipeline.deploy.bundling import bundle
     from pipeline.errors import (
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ArtifactError",
+    "Bisection",
     "DeviceError",
     "DeviceMemoryError",
     "EmulatorError",
@@ -62,6 +64,7 @@ __all__ = [
     "Verification",
     "VerificationError",
     "bench",
+    "bisect",
     "bundle",
     "compile",
     "export",
@@ -80,6 +83,7 @@ _HOMES = {
     **dict.fromkeys(("KernelProfile", "Profile", "profile"), "pipeline.profiling"),
     **dict.fromkeys(("Inspection", "inspect"), "pipeline.inspection.describing"),
     "netron": "pipeline.inspection.viewer",
+    **dict.fromkeys(("Bisection", "bisect"), "pipeline.bisection.bisecting"),
     "TensorExpression": "frontends.custom.definitions",
     "EngineTiming": "pipeline.measuring",
     "InferenceSession": "pipeline.session",

@@ -12,8 +12,11 @@ from typer import Argument, Option
 import pipeline
 from pipeline.cli import console, flags
 from pipeline.cli.arguments import check_destination, input_files, reporting_mismatch
+from pipeline.cli.bisect_command import bisect_line
 from pipeline.defaults import BENCH_SECONDS, EMULATION_LIMIT_SECONDS
 from pipeline.errors import MachineError, UsageError
+
+_LOADING = ("model", "model_args", "trust_pickle", "signature")
 
 
 def run_command(
@@ -99,7 +102,12 @@ def verify_command(
     """Compare an artifact with its references on this machine."""
     from pipeline.cli.reports import verification_report
 
-    with reporting_mismatch(as_json, artifact), console.showing_progress() as progress:
+    # The other options for a source describe the reference.
+    given = {name: value for name, value in locals().items() if name not in _LOADING}
+    with (
+        reporting_mismatch(as_json, artifact, lambda: bisect_line(artifact, given)),
+        console.showing_progress() as progress,
+    ):
         verification = pipeline.verify(
             artifact, inputs=input_files(inputs, scale, mean, std), device=device, threads=threads,
             custom_ops=custom_ops, atol=atol, rtol=rtol, seed=seed,

@@ -9,6 +9,7 @@ import typer
 
 import pipeline
 from pipeline.cli import commands, console, deploy_commands, flags, model_commands
+from pipeline.cli.bisect_command import bisect_command
 from pipeline.cli.inspect_command import inspect_command
 from pipeline.cli.profile_command import profile_command
 from pipeline.errors import InternalError, MachineError, PipelineError
@@ -48,6 +49,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "bench": commands.bench_command,
     "profile": profile_command,
     "inspect": inspect_command,
+    "bisect": bisect_command,
     "bundle": deploy_commands.bundle_command,
     "rebuild": deploy_commands.rebuild_command,
     "demo": commands.demo_command,

@@ -2,31 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 import pipeline
 from pipeline.cli import console, flags
-from pipeline.cli.arguments import check_destination, input_files, reporting_mismatch
+from pipeline.cli.arguments import check_destination, reporting_mismatch, source_options
+from pipeline.cli.bisect_command import bisect_line
 from pipeline.defaults import EMULATION_LIMIT_SECONDS
-
-_PASSED_ON = (
-    "frontend", "model", "trust_pickle", "signature", "custom_ops", "opset", "atol", "rtol", "seed",
-)  # fmt: skip
-
-
-def _source_options(given: dict[str, Any]) -> dict[str, Any]:
-    """From a command's parameters, the keywords that `compile` and `export` share."""
-    return {name: given[name] for name in _PASSED_ON} | {
-        "input_shapes": flags.parse_input_shapes(given["input_shapes"]),
-        "example_inputs": input_files(*(given[n] for n in ("inputs", "scale", "mean", "std"))),
-        "input_names": flags.parse_names(given["input_names"]),
-        "output_names": flags.parse_names(given["output_names"]),
-        "model_args": flags.parse_model_args(given["model_args"]),
-        "constant_folding": not given["no_constant_folding"],
-        "verify": not given["no_verify"],
-    }
 
 
 def _default_artifact(source: str) -> Path:
@@ -76,13 +60,18 @@ def compile_command(
     """Build a model, verify it and write a .tvmp artifact."""
     from pipeline.cli.reports import build_report
 
+    given = dict(locals())
     output = output or _default_artifact(source)
     check_destination(output, Path(source))
-    with reporting_mismatch(as_json, None), console.showing_progress() as progress:
+    with (
+        reporting_mismatch(as_json, None, lambda: bisect_line(source, given)),
+        console.showing_progress() as progress,
+    ):
         compiled = pipeline.compile(
             source, target=target, precision=precision, opt_level=opt_level,
             winograd=not no_winograd, emulation_limit=emulation_limit, device=device,
-            threads=threads, emit=emit, progress=progress, **_source_options(locals()),
+            threads=threads, emit=emit, verify=not no_verify, progress=progress,
+            **source_options(given),
         )  # fmt: skip
     compiled.save(output)
     if as_json:
@@ -126,9 +115,13 @@ def export_command(
     from pipeline.cli.reports import export_report
     from pipeline.exporting import export_and_report
 
+    given = dict(locals())
     check_destination(output, Path(source))
-    with reporting_mismatch(as_json, None), console.showing_progress() as progress:
-        options = _source_options(locals())
+    with (
+        reporting_mismatch(as_json, None, lambda: bisect_line(source, given)),
+        console.showing_progress() as progress,
+    ):
+        options = source_options(given) | {"verify": not no_verify}
         report = export_and_report(
             source, output=output, simplify=not no_simplify, progress=progress, **options
         )

@@ -13,7 +13,7 @@ from frontends.traversal import model_nodes
 from pipeline.errors import UsageError
 from pipeline.onnx_signature import tensor_spec
 from pipeline.runtime.verdict import OutputComparison, Verification
-from pipeline.verification.checking import CheckOptions
+from pipeline.verification.checking import CheckOptions, Sample
 from pipeline.verification.comparison import Tolerance, compare_output, default_fraction
 from pipeline.verification.reference import Reference, ReferenceFailure
 from pipeline.verification.sampling import Inputs, input_sets, shapes_of
@@ -35,6 +35,7 @@ def check_graph(
     original: Original,
     examples: Inputs | None,
     options: CheckOptions,
+    observe: Callable[[Sample], None] | None = None,
 ) -> Verification:
     """Returns a mismatch rather than raising it, since the caller knows the stage to blame."""
     for node in model_nodes(graph.model):
@@ -56,7 +57,7 @@ def check_graph(
             except Exception as error:  # Not every size suits every model.
                 problem = reason_of(error)
                 continue
-            outputs = _compare(reference, inputs, names, expected, tolerance)
+            outputs = _compare(reference, inputs, names, expected, tolerance, observe)
             passed = all(output.passed for output in outputs)
             origin = f"random, seed {options.seed}" if examples is None else "given"
             status: Literal["passed", "failed"] = "passed" if passed else "failed"
@@ -83,6 +84,7 @@ def _compare(
     names: list[str],
     expected: list[np.ndarray],
     tolerance: Tolerance,
+    observe: Callable[[Sample], None] | None,
 ) -> tuple[OutputComparison, ...]:
     try:
         found = reference.run(inputs)
@@ -91,4 +93,7 @@ def _compare(
     if len(found) != len(expected):
         note = f"the graph has {len(found)} outputs, and should have {len(expected)}"
         return tuple(OutputComparison(name, False, note=note) for name in names)
-    return tuple(map(compare_output, names, found, expected, [tolerance] * len(names)))
+    outputs = tuple(map(compare_output, names, found, expected, [tolerance] * len(names)))
+    if observe:
+        observe(Sample(inputs, found, expected, outputs))
+    return outputs

@@ -1,0 +1,1 @@
+"""Find where a mismatch starts."""

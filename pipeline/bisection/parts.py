@@ -1,0 +1,128 @@
+"""Cut parts out of a graph, and know what onnxruntime makes of each of its tensors."""
+
+import copy
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from frontends.custom.definitions import Definitions
+from frontends.naming import tensor_type
+from frontends.normalize.shapes import forget_derived_sizes
+from frontends.storage import StoredModel
+from frontends.traversal import names_read
+from pipeline.errors import UnsupportedModelError
+from pipeline.onnx_signature import tensor_spec
+from pipeline.verification.reference import Reference
+from pipeline.verification.sampling import Inputs
+
+Arrays = dict[str, np.ndarray]
+
+
+class Dissected:
+    """A graph on one set of inputs. Raises `ReferenceFailure`.
+
+    `values` has the inputs, and each tensor that a build could give as an output. `steps` are the
+    nodes that are not constant, in order.
+    """
+
+    def __init__(self, graph: StoredModel, definitions: Definitions, inputs: Inputs) -> None:
+        self.graph, self.inputs, self._definitions = graph, inputs, definitions
+        self.outputs = [value.name for value in graph.model.graph.output]
+        self._varying, self.steps = set(inputs), []
+        for node in self.nodes_for(self.outputs):
+            if self._varying.intersection(names_read(node)) or {*node.output} & {*self.outputs}:
+                self.steps.append(node)
+                self._varying.update(filter(None, node.output))
+        bare = copy.deepcopy(graph.model)
+        forget_derived_sizes(bare.graph)
+        typed = onnx.shape_inference.infer_shapes(bare, data_prop=True).graph
+        self._types = {v.name: v for v in (*typed.value_info, *typed.output, *typed.input)}
+        self._axes = {d.dim_param for v in typed.input for d in v.type.tensor_type.shape.dim} - {""}
+        read = {*self.outputs, *(name for node in self.steps for name in names_read(node))}
+        names = [n for node in self.steps for n in node.output if n and n in read]
+        self.values = inputs | self.evaluate([*filter(self._is_plain, names)], {})
+
+    def _is_plain(self, name: str) -> bool:
+        """Sequences, and types that numpy lacks, cannot pass from one part to the next."""
+        value = self._types.get(name)
+        if value is None or value.type.WhichOneof("value") is None:
+            return True
+        try:
+            return bool(tensor_spec(value))
+        except UnsupportedModelError:
+            return value.type.HasField("tensor_type") and not value.type.tensor_type.elem_type
+
+    def nodes_for(
+        self, outputs: Iterable[str], given: Collection[str] = ()
+    ) -> list[onnx.NodeProto]:
+        needed, nodes = set(outputs), []
+        for node in reversed(self.graph.model.graph.node):
+            if any(name and name in needed and name not in given for name in node.output):
+                nodes.append(node)
+                needed.update(names_read(node))
+        return nodes[::-1]
+
+    def crossing(self, count: int) -> list[str]:
+        """What the first `count` steps make for the others, or for the user."""
+        later = {*self.outputs, *(name for node in self.steps[count:] for name in names_read(node))}
+        return [
+            name for node in self.steps[:count] for name in node.output if name and name in later
+        ]
+
+    def made_outside(self, nodes: Iterable[onnx.NodeProto]) -> Arrays:
+        """The values that other nodes than these make."""
+        own = {name for node in nodes for name in node.output}
+        return {name: array for name, array in self.values.items() if name not in own}
+
+    def part(
+        self, outputs: Sequence[str], given: Mapping[str, np.ndarray]
+    ) -> tuple[StoredModel, Arrays]:
+        """The graph from the `given` tensors, and any inputs, to `outputs`; and what to feed it."""
+        source, known = self.graph.model, self.inputs | dict(given)
+        nodes = [copy.deepcopy(node) for node in self.nodes_for(outputs, given)]
+        read = {*outputs, *(name for node in nodes for name in names_read(node))}
+        for node in nodes:  # Only some of a node's outputs may be given.
+            node.output[:] = [f"{name}/unused" if name in given else name for name in node.output]
+        feeds = {name: array for name, array in known.items() if name in read}
+        graph = helper.make_graph(
+            nodes,
+            "part",
+            [self._input(name, array) for name, array in feeds.items()],
+            [onnx.ValueInfoProto(name=name) for name in outputs],
+            [tensor for tensor in source.graph.initializer if tensor.name in read],
+            sparse_initializer=[
+                t for t in source.graph.sparse_initializer if t.values.name in read
+            ],
+        )
+        model = helper.make_model(
+            graph,
+            ir_version=source.ir_version,
+            opset_imports=source.opset_import,
+            functions=source.functions,
+        )
+        return self.graph.with_graph(model), feeds
+
+    def typed_part(self, expected: Arrays, given: Arrays) -> tuple[StoredModel, Arrays]:
+        """A part to build, or to hand to the user. Its outputs are those in `expected`."""
+        part, feeds = self.part([*expected], given)
+        for value, array in zip(part.model.graph.output, expected.values(), strict=True):
+            value.CopyFrom(tensor_type(value.name, array.dtype, [None] * array.ndim))
+        return part, feeds
+
+    def _input(self, name: str, array: np.ndarray) -> onnx.ValueInfoProto:
+        """A dynamic axis stays dynamic, since that decides which kernel a node gets."""
+        axes = self._types[name].type.tensor_type.shape.dim if name in self._types else ()
+        shape: list[int | str] = list(array.shape)
+        for position, axis in enumerate(axes if len(axes) == array.ndim else ()):
+            shape[position] = axis.dim_param if axis.dim_param in self._axes else shape[position]
+        return tensor_type(name, array.dtype, shape)
+
+    def evaluate(self, outputs: Sequence[str], given: Arrays) -> Arrays:
+        """What onnxruntime makes of `outputs`, if the `given` tensors have those values."""
+        known = self.inputs | given
+        if wanted := [name for name in dict.fromkeys(outputs) if name not in known]:
+            part, feeds = self.part(wanted, given)
+            known |= zip(wanted, Reference(part, self._definitions).run(feeds), strict=True)
+        return {name: known[name] for name in outputs}

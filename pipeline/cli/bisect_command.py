@@ -1,0 +1,101 @@
+"""The `bisect` command, and the line that other commands print to suggest it."""
+
+import inspect
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import pipeline
+from pipeline.cli import console, flags
+from pipeline.cli.arguments import check_destination, source_options
+from pipeline.defaults import EMULATION_LIMIT_SECONDS
+from pipeline.errors import VerificationError
+
+if TYPE_CHECKING:
+    from pipeline.bisection.bisecting import Bisection
+
+
+def bisect_command(
+    source: Annotated[str, Argument(metavar="MODEL", help="A model of any kind, or a .tvmp file.")],
+    target: Annotated[
+        str | None,
+        Option("--target", metavar="TARGET", help="Default: an artifact's own, or auto."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="The reproducer's folder. Default: MODEL-bisect."),
+    ] = None,
+    input_shapes: flags.InputShapes = None,
+    frontend: flags.Frontend = None,
+    model: flags.ModelCode = None,
+    model_args: flags.ModelArgs = None,
+    trust_pickle: flags.TrustPickle = False,
+    signature: flags.Signature = None,
+    input_names: flags.InputNames = None,
+    output_names: flags.OutputNames = None,
+    custom_ops: flags.CustomOps = None,
+    opset: flags.Opset = None,
+    no_constant_folding: flags.NoConstantFolding = False,
+    opt_level: Annotated[
+        int | None, Option(metavar="0..3", help="Default: an artifact's own, or 3.")
+    ] = None,
+    no_winograd: flags.NoWinograd = False,
+    inputs: flags.Inputs = None,
+    scale: flags.Scale = None,
+    mean: flags.Mean = "0",
+    std: flags.Std = "1",
+    atol: flags.Atol = None,
+    rtol: flags.Rtol = None,
+    seed: flags.Seed = 0,
+    emulation_limit: flags.EmulationLimit = EMULATION_LIMIT_SECONDS,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    as_json: flags.Json = False,
+    debug: flags.Debug = False,
+) -> None:
+    """Find the stage and the node at which the outputs go wrong."""
+    from pipeline.bisection.trials import MODEL_FILE
+
+    output = output or Path(f"{Path(source).resolve().stem}-bisect")
+    check_destination(output / MODEL_FILE, Path(source))
+    with console.showing_progress() as progress:
+        found = pipeline.bisect(
+            source, output=output, target=target, opt_level=opt_level, winograd=not no_winograd,
+            emulation_limit=emulation_limit, device=device, threads=threads, progress=progress,
+            **source_options(locals()),
+        )  # fmt: skip
+    if as_json:
+        console.print_json(found)
+    else:
+        console.print_lines(bisection_report(found))
+    if found.stage:
+        raise typer.Exit(VerificationError.exit_code)
+
+
+def bisection_report(found: "Bisection") -> list[str]:
+    from pipeline.cli.reports import verification_report
+
+    lines = verification_report(found.verification)
+    if not found.stage:
+        return [*lines, "There is no mismatch to look for."]
+    lines += ["Where it starts", f"  stage    {found.stage}", f"  cause    {found.cause}"]
+    lines += [f'  node     "{found.node}" ({found.op_type})'] * bool(found.node)
+    lines += (f"  kernel   {name}" for name in found.kernels)
+    lines += (f"  {note}" for note in found.notes)
+    if found.reproducer:
+        lines.append(f"Wrote {found.reproducer}, its inputs and its right outputs. To see it fail:")
+        lines += (f"  {command}" for command in found.commands)
+    return lines
+
+
+def bisect_line(source: object, given: dict[str, Any]) -> str:
+    """The command that looks into a failure of the command whose parameters were `given`."""
+    from pipeline.bisection.trials import command_line
+
+    defaults = {n: p.default for n, p in inspect.signature(bisect_command).parameters.items()}
+    defaults |= {"target": "auto", "opt_level": 3}
+    shared = defaults.keys() - {"source", "output", "as_json", "debug"}
+    changed = {n: value for n, value in given.items() if n in shared and value != defaults[n]}
+    return command_line("bisect", source, changed)
