@@ -15,11 +15,12 @@ from pipeline.build_key import build_key, installed_version, source_is_as_loaded
 from pipeline.custom_kernels import may_import_torch, pack_expressions
 from pipeline.defaults import EMULATION_LIMIT_SECONDS
 from pipeline.emulation import prepare_emulator
-from pipeline.errors import UsageError
+from pipeline.errors import UsageError, VerificationError
 from pipeline.loading import executor_for
 from pipeline.onnx_output import write_onnx
 from pipeline.preparing import Names, Prepared, make_request, prepare
 from pipeline.progress import Progress, silent
+from pipeline.report.content import Content, report_path
 from pipeline.runtime.artifact import Artifact, map_file
 from pipeline.runtime.devices import DeviceChoice
 from pipeline.runtime.gpus import query_driver
@@ -28,7 +29,7 @@ from pipeline.runtime.model import Model
 from pipeline.runtime.verdict import Verification
 from pipeline.scratch import scratch_folder
 from pipeline.target_names import describe_target, resolve_target
-from pipeline.verification.checking import CheckOptions, check_artifact
+from pipeline.verification.checking import CheckOptions, Sample, check_artifact
 from pipeline.workers import borrowed_worker
 from targets.cuda.spec import CudaSpec
 from targets.products import BuildOptions
@@ -55,6 +56,7 @@ def compile(
     device: str = "auto",
     threads: int | None = None,
     emit: str | os.PathLike[str] | None = None,
+    report: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
     frontend: str | None = None,
     input_names: Names = None,
@@ -78,6 +80,7 @@ def compile(
         target = "cpu" if choice.kind == "cpu" else "cuda"
     options = BuildOptions(resolve_target(target, choice.index), opt_level, winograd, _folder(emit))
     choice.check_suits(describe_target(options.target).kind)
+    page = report_path(report)
     find_compiler()
     cache = None if options.emit else configured_cache()
 
@@ -94,18 +97,28 @@ def compile(
             prepare_emulator()
         artifact = _cached_or_built(cache, prepared, options, precision, progress)
         artifact = _with_source(artifact, prepared.source)
+        samples: list[Sample] = []
+
+        def write_page(verification: Verification) -> None:
+            if page:
+                from pipeline.report.gathering import write_report  # Slow to load.
+
+                content, inputs = Content(verification, tuple(samples)), prepared.examples
+                write_report(page, artifact, content, inputs, device, threads, seed, progress)
+
         if verify:
-            verification = check_artifact(
-                artifact,
-                prepared.reference,
-                prepared.definitions,
-                prepared.examples,
-                check,
-                progress,
-            )
+            try:
+                verification = check_artifact(
+                    artifact, prepared.reference, prepared.definitions, prepared.examples, check,
+                    progress, observe=samples.append if page else None,
+                )  # fmt: skip
+            except VerificationError as failure:
+                write_page(failure.verification)
+                raise
             verification = dataclasses.replace(verification, export=prepared.export_check)
             manifest = dataclasses.replace(artifact.manifest, verification=verification)
             artifact = dataclasses.replace(artifact, manifest=manifest)
+        write_page(artifact.manifest.verification)
     return Model(artifact, choice, executor_for, seed)
 
 

@@ -7,6 +7,7 @@ that a change in the machine's load falls on all.
 import contextlib
 import dataclasses
 import math
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from pipeline.references.choosing import (
 )
 from pipeline.references.engine import Engine, Setting
 from pipeline.references.in_worker import onnxruntime_engine, our_engine
+from pipeline.report.content import Content, report_path
 from pipeline.runtime.artifact import Artifact, write_artifact
 from pipeline.runtime.devices import DeviceChoice
 from pipeline.runtime.gpus import choose_gpu, query_driver
@@ -74,6 +76,7 @@ def bench(
     model_args: Any = None,
     signature: str | None = None,
     trust_pickle: bool = False,
+    report: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> list[EngineTiming]:
     """Ours first, then each reference's, by default onnxruntime's. Each takes about `seconds`."""
@@ -84,7 +87,7 @@ def bench(
         raise UsageError(f"cannot time for {seconds} seconds.\nGive a positive number.")
     gpu_index = _gpu_to_time(artifact, choice)
     threads = choice.threads or default_threads()
-    references = listed_references(reference)
+    references, page = listed_references(reference), report_path(report)
     loading = loading_options(
         references, model_code=model_code, model_args=model_args, signature=signature,
         trust_pickle=trust_pickle,
@@ -103,6 +106,11 @@ def bench(
         if not references and not undefined_nodes(graph.model, {}):
             engines.append(stack.enter_context(onnxruntime_engine(ONNXRUNTIME, gpu_index, setting)))
         timings = _side_by_side(engines, setting, seconds, progress)
+    if page:
+        from pipeline.report.gathering import write_report  # Slow to load, and it uses this module.
+
+        content = Content(timings=tuple(timings))
+        write_report(page, artifact, content, inputs, device, threads, seed, progress)
     return timings
 
 

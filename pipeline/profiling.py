@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from pipeline.instruments.kernel_clock import clocking_kernels
 from pipeline.instruments.peak import peak_gflops
 from pipeline.loading import ModelOrPath, artifact_from
 from pipeline.progress import Progress, silent
+from pipeline.report.content import Content, report_path
 from pipeline.runtime.artifact import Artifact, read_artifact
 from pipeline.runtime.devices import DeviceChoice, native_executor
 from pipeline.runtime.gpus import choose_gpu, query_driver
@@ -77,6 +79,7 @@ def profile(
     threads: int | None = None,
     seconds: float = PROFILE_SECONDS,
     seed: int = 0,
+    report: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Profile:
     """Each kernel's median time over about `seconds`, in the model's order.
@@ -88,7 +91,7 @@ def profile(
     check_seed(seed)
     if not 0 < seconds < math.inf:
         raise UsageError(f"cannot time for {seconds} seconds.\nGive a positive number.")
-    manifest = artifact.manifest
+    manifest, page = artifact.manifest, report_path(report)
     choice.check_suits(manifest.target.kind)
     check_host(manifest.target)
 
@@ -97,8 +100,15 @@ def profile(
     arrays = [*feeds.values(), *[random_state(seed, 0)] * manifest.draws]
     if _needs_emulator(artifact, choice):
         progress("counting on the emulator")
-        return Profile("emulator", shapes, _counted(artifact, choice, arrays))
-    return _timed(artifact, choice, arrays, shapes, seconds, progress)
+        result = Profile("emulator", shapes, _counted(artifact, choice, arrays))
+    else:
+        result = _timed(artifact, choice, arrays, shapes, seconds, progress)
+    if page:
+        from pipeline.report.gathering import write_report  # Slow to load, and it uses this module.
+
+        content = Content(profile=result)
+        write_report(page, artifact, content, inputs, device, threads, seed, progress)
+    return result
 
 
 def _feeds(artifact: Artifact, inputs: Examples | None, seed: int) -> Inputs:

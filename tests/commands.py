@@ -3,6 +3,10 @@
 import subprocess
 import sys
 
+from typer.testing import CliRunner
+
+from pipeline.cli.main import app
+
 
 def tvm_pipeline(*arguments, exits=0, **options):
     command = [sys.executable, "-m", "pipeline", *map(str, arguments)]
@@ -11,3 +15,8 @@ def tvm_pipeline(*arguments, exits=0, **options):
     assert ("Traceback" in done.stderr) == ("--debug" in arguments and exits != 0)
     assert "\x1b" not in done.stdout + done.stderr
     return done
+
+
+def in_process(*arguments):
+    """Quicker, since workers are used again. A failure is the result's `exception`."""
+    return CliRunner().invoke(app, [*map(str, arguments)])

@@ -94,7 +94,7 @@ def bisect(
     builder = Builder(
         target or (artifact.manifest.target.name if artifact else "auto"),
         recorded["opt_level"] if opt_level is None else opt_level,
-        winograd and recorded["winograd"],
+        winograd and bool(recorded["winograd"]),
         device, threads, seed, custom_ops,
     )  # fmt: skip
     search = _Search(builder, options, folder, progress or silent)

@@ -132,6 +132,7 @@ def bench_command(
     signature: flags.Signature = None,
     seed: flags.Seed = 0,
     seconds: Annotated[float, Option(help="How long to time each engine.")] = BENCH_SECONDS,
+    report: flags.Report = None,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     as_json: flags.Json = False,
@@ -143,12 +144,13 @@ def bench_command(
     with console.showing_progress() as progress:
         timings = pipeline.bench(
             artifact, inputs=input_files(inputs, scale, mean, std), device=device, threads=threads,
-            seconds=seconds, seed=seed, progress=progress, **_reference_options(locals()),
+            seconds=seconds, seed=seed, report=report, progress=progress,
+            **_reference_options(locals()),
         )  # fmt: skip
     if as_json:
         console.print_json({"artifact": artifact, "engines": timings})
     else:
-        console.print_lines(bench_report(timings))
+        console.print_lines(bench_report(timings) + [f"Wrote {report}"] * bool(report))
 
 
 def demo_command(

@@ -121,6 +121,10 @@ Reference = Annotated[
         "an ONNX back end as MODULE[@PYTHON]. Repeatable.",
     ),
 ]
+Report = Annotated[
+    Path | None,
+    Option(metavar="FILE.html", help="Also write a page on errors, latency and kernels."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Debug = Annotated[bool, Option("--debug", help="Show a failure's traceback.")]
 

@@ -43,6 +43,7 @@ def compile_command(
     opt_level: flags.OptLevel = 3,
     no_winograd: flags.NoWinograd = False,
     emit: flags.Emit = None,
+    report: flags.Report = None,
     no_verify: flags.NoVerify = False,
     inputs: flags.Inputs = None,
     scale: flags.Scale = None,
@@ -70,7 +71,7 @@ def compile_command(
         compiled = pipeline.compile(
             source, target=target, precision=precision, opt_level=opt_level,
             winograd=not no_winograd, emulation_limit=emulation_limit, device=device,
-            threads=threads, emit=emit, verify=not no_verify, progress=progress,
+            threads=threads, emit=emit, report=report, verify=not no_verify, progress=progress,
             **source_options(given),
         )  # fmt: skip
     compiled.save(output)
@@ -80,7 +81,7 @@ def compile_command(
             {"artifact": output, **{part: getattr(compiled, part) for part in parts}}
         )
     else:
-        console.print_lines(build_report(compiled, output))
+        console.print_lines(build_report(compiled, output) + [f"Wrote {report}"] * bool(report))
 
 
 def export_command(
@@ -121,10 +122,10 @@ def export_command(
         reporting_mismatch(as_json, None, lambda: bisect_line(source, given)),
         console.showing_progress() as progress,
     ):
-        options = source_options(given) | {"verify": not no_verify}
         report = export_and_report(
-            source, output=output, simplify=not no_simplify, progress=progress, **options
-        )
+            source, output=output, simplify=not no_simplify, verify=not no_verify,
+            progress=progress, **source_options(given),
+        )  # fmt: skip
     if as_json:
         counts = {"nodes_before": report.nodes_before, "nodes": report.nodes_after}
         console.print_json(

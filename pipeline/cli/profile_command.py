@@ -45,6 +45,7 @@ def profile_command(
     std: flags.Std = "1",
     seed: flags.Seed = 0,
     seconds: Annotated[float, Option(help="How long to time the model.")] = PROFILE_SECONDS,
+    report: flags.Report = None,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     as_json: flags.Json = False,
@@ -54,12 +55,12 @@ def profile_command(
     with console.showing_progress() as progress:
         profile = pipeline.profile(
             artifact, inputs=input_files(inputs, scale, mean, std), device=device, threads=threads,
-            seconds=seconds, seed=seed, progress=progress,
+            seconds=seconds, seed=seed, report=report, progress=progress,
         )  # fmt: skip
     if as_json:
         console.print_json({"artifact": artifact, **vars(profile)})
     else:
-        console.print_lines(profile_report(profile))
+        console.print_lines(profile_report(profile) + [f"Wrote {report}"] * bool(report))
 
 
 def profile_report(profile: "Profile") -> list[str]:

@@ -7,14 +7,12 @@ import shlex
 import numpy as np
 import onnx
 import pytest
-from typer.testing import CliRunner
 
 import frontends.loading
 import pipeline
 import pipeline.compiling
-from pipeline.cli.main import app
 from pipeline.runtime.artifact import read_artifact, write_artifact
-from tests.commands import tvm_pipeline
+from tests.commands import in_process
 from tests.models import parse_model
 
 BLOCKS, FAULTY = 13, 7
@@ -43,7 +41,7 @@ def assert_reproduces(found, most_nodes):
     onnx.checker.check_model(model)
     assert found.node in [node.name for node in model.graph.node]
     assert len(model.graph.node) <= most_nodes
-    building, verifying = (CliRunner().invoke(app, shlex.split(c)[1:]) for c in found.commands)
+    building, verifying = (in_process(*shlex.split(c)[1:]) for c in found.commands)
     assert building.exit_code == 0, building.output
     assert isinstance(verifying.exception, pipeline.VerificationError), verifying.output
 
@@ -127,7 +125,8 @@ def test_a_fault_in_a_kernel_that_only_fusion_shows(tmp_path, monkeypatch):
     assert_reproduces(found, most_nodes=2)
 
 
-def test_a_failed_compile_prints_a_command_that_tells_rounding_from_a_fault(tmp_path):
+def test_a_failed_compile_prints_a_command_that_tells_rounding_from_a_fault(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     model = parse_model(
         """g (float[2,512] x) => (float[2,16] y) <float large = {1e5}> {
             [product] a = MatMul(x, w)
@@ -137,10 +136,12 @@ def test_a_failed_compile_prints_a_command_that_tells_rounding_from_a_fault(tmp_
     )
     onnx.save(model, tmp_path / "it's $odd.onnx")
     flags = ["--target", "cpu", "--opt-level", "0", "--seed", "3"]
-    done = tvm_pipeline("compile", "it's $odd.onnx", *flags, exits=1, cwd=tmp_path)
-    command = shlex.split(done.stderr.partition("run: ")[2])
+    error = in_process("compile", "it's $odd.onnx", *flags).exception
+    command = shlex.split(str(error).partition("run: ")[2])
     assert command == ["tvm-pipeline", "bisect", "it's $odd.onnx", *flags]
-    found = json.loads(tvm_pipeline(*command[1:], "--json", exits=1, cwd=tmp_path).stdout)
+    done = in_process(*command[1:], "--json")
+    found = json.loads(done.stdout)
+    assert done.exit_code == 1
     assert (found["cause"], found["node"], found["op_type"]) == ("rounding", "product", "MatMul")
     assert (tmp_path / found["reproducer"]).is_file()
 

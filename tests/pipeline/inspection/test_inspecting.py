@@ -10,7 +10,7 @@ import pipeline
 from pipeline.cli.inspect_command import inspection_report
 from pipeline.runtime.artifact import read_artifact, write_artifact
 from tests.browser import needs_chromium, rendered
-from tests.commands import tvm_pipeline
+from tests.commands import in_process
 from tests.models import parse_model, shared_file, small_upscaler
 
 
@@ -61,7 +61,7 @@ def test_an_artifact_is_described_without_loading_its_code(cpu_artifact, tmp_pat
     artifact = read_artifact(cpu_artifact)
     path = tmp_path / "unloadable.tvmp"
     write_artifact(dataclasses.replace(artifact, library=memoryview(b"not a library")), path)
-    build = json.loads(tvm_pipeline("inspect", path, "--json").stdout)["build"]
+    build = json.loads(in_process("inspect", path, "--json").stdout)["build"]
     assert (build["library_bytes"], build["weight_bytes"]) == (13, len(artifact.weights))
     assert build["verification"]["status"] == "passed"
     assert "apache-tvm" in build["versions"]

@@ -10,7 +10,7 @@ from frontends.onnx_runtime import onnxruntime
 from pipeline.cli.reports import bench_report
 from pipeline.references.in_worker import nodes_on_cpu
 from pipeline.verification.reference import CUDA_PROVIDER, fastest_session
-from tests.commands import tvm_pipeline
+from tests.commands import in_process
 from tests.models import random_inputs, run_onnxruntime, small_upscaler
 
 BACKEND = """
@@ -27,8 +27,14 @@ class prepare:
 """
 
 
+@pytest.fixture(autouse=True)
+def no_pause_between_turns(monkeypatch):
+    monkeypatch.setattr("pipeline.measuring.SETTLING_SECONDS", 0)
+
+
 @pytest.fixture
-def saved(cpu_artifact, tmp_path):
+def saved(cpu_artifact, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     inputs = random_inputs(pipeline.load(cpu_artifact).inputs)
     outputs = run_onnxruntime(small_upscaler("batch"), inputs)
     np.savez(tmp_path / "inputs.npz", **inputs)
@@ -41,9 +47,7 @@ def test_each_reference_gets_a_verdict_and_the_worst_decides(cpu_artifact, saved
     (tmp_path / "plain.py").write_text(BACKEND.format(offset=0))
     references = ["onnxruntime", "right.npz", "wrong.npz", f"plain@{sys.executable}"]
     flags = [f"--reference={each}" for each in references]
-    done = tvm_pipeline(
-        "verify", cpu_artifact, "--inputs", "inputs.npz", *flags, "--json", exits=1, cwd=tmp_path
-    )
+    done = in_process("verify", cpu_artifact, "--inputs", "inputs.npz", *flags, "--json")
     result = json.loads(done.stdout)["verification"]
     assert [(each["reference"].split()[0], each["status"]) for each in result["references"]] == [
         ("onnxruntime", "passed"),
@@ -53,19 +57,29 @@ def test_each_reference_gets_a_verdict_and_the_worst_decides(cpu_artifact, saved
     ]
     assert (result["status"], result["reference"]) == ("failed", "wrong.npz")
     assert result["outputs"][0]["mse"] == pytest.approx(0.25)
-    assert "bisect" not in done.stderr  # It compares with onnxruntime, which agrees.
+    assert isinstance(done.exception, pipeline.VerificationError)
+    assert "bisect" not in str(done.exception)  # It compares with onnxruntime, which agrees.
 
 
-def test_bench_measures_errors_against_saved_outputs(cpu_artifact, saved, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_bench_measures_errors_against_saved_outputs(cpu_artifact, saved, tmp_path):
     (tmp_path / "shifted.py").write_text(BACKEND.format(offset=2))
     ours, peer = pipeline.bench(
-        cpu_artifact, inputs=saved, reference=["shifted", "right.npz"], seconds=0.01
+        cpu_artifact,
+        inputs=saved,
+        reference=["shifted", "right.npz"],
+        seconds=0.01,
+        report="out.html",
     )
     assert (ours.mse_against, peer.name, peer.threads) == ("right.npz", "shifted", None)
     assert (ours.mse, peer.mse) == pytest.approx((0, 4), abs=1e-5)
+    page = (tmp_path / "out.html").read_text()
+    assert all(
+        text in page
+        for text in ("Verification passed", "shifted", f"{peer.median_ms:.3f}", "GFLOP/s")
+    )
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_ours_onnxruntime_and_pytorch_side_by_side():
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)

@@ -1,0 +1,1 @@
+"""One page about a build, to look at."""
