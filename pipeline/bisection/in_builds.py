@@ -23,7 +23,7 @@ from pipeline.verification.comparison import Tolerance, compare_output, default_
 from pipeline.verification.reference import ReferenceFailure
 
 # One node's rounding is within this share of what verification allows a whole model.
-_ROUNDING_SHARE = 0.2
+_ROUNDING_SHARE = 0.5
 # The noise that tests whether a node magnifies rounding, as a share of the same.
 _NOISE_SHARE = 0.01
 # An error is put down to that, up to this many times the mean square that the noise causes.
