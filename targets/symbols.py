@@ -46,7 +46,10 @@ class Symbols:
         def usual(var: tvm.ir.Var) -> Expr:
             return tirx.const(self._usual.get(var, USUAL_LENGTH), "int64")
 
-        value = self._analyzer.simplify(tvm_ffi.structural_map(expression, (tvm.ir.Var, usual)))
+        try:
+            value = self._analyzer.simplify(tvm_ffi.structural_map(expression, (tvm.ir.Var, usual)))
+        except RuntimeError:  # A divisor that is never 0 in a run may be for these guesses.
+            return USUAL_LENGTH
         return max(int(value), 1) if isinstance(value, tirx.IntImm) else USUAL_LENGTH
 
     def size(self, expression: Expr) -> Size:

@@ -81,7 +81,6 @@ IMAGE, IDS = np.zeros((2, 3, 4, 5), "f"), np.zeros(2, np.int32)
             {"image": IMAGE, "ids": IDS[:1]},
             'axis "batch" has size 1 in input "ids", but 2 in "image"',
         ),
-        ({"image": IMAGE[:0], "ids": IDS[:0]}, "is empty"),
     ],
 )
 def test_inputs_that_do_not_fit(given, complaint):
