@@ -72,6 +72,16 @@ def test_a_channel_shuffle_joins_the_kernel_before_it():
     assert found == ["direct_conv", "direct_conv", "fused"]
 
 
+def test_a_group_norm_as_exporters_spell_it_keeps_the_layout(assert_matches_onnxruntime):
+    compiled = assert_matches_onnxruntime(
+        """g (float[n,3,h,5] x) => (y) <int64[3] groups = {0, 4, -1}> {
+            a = Conv(x, w)  b = Reshape(a, groups)  c = InstanceNormalization(b, gain, gain)
+            shape = Shape(a)  d = Reshape(c, shape)  y = Conv(d, v) }""",
+        w=(24, 3, 1, 1), gain=(4,), v=(5, 24, 1, 1),
+    )  # fmt: skip
+    assert compiled.kernels[0].nodes == ("Conv_0",)
+
+
 ATTENTION = """g (float[{shape},48] x, float[{shape}] m) => (y)
     <int64[4] heads = {{0, 0, {heads}, -1}}, int64[3] flat = {{0, 0, -1}}, int64[2] two = {{1, 2}},
      float zero = {{0}}, float scale = {{0.3}}, float low = {{-1e9}}> {{

@@ -6,10 +6,19 @@ from typing import Literal
 from pipeline.importer.node import Node, all_in_float32
 from pipeline.importer.tensors.elementwise import apply, cast, where, widened
 from pipeline.importer.tensors.kernels import Index, reduce
-from pipeline.importer.tensors.layout import along, checked_reshape, flatten, replaced, reshape
+from pipeline.importer.tensors.layout import (
+    along,
+    before_reshaping,
+    checked_reshape,
+    expand,
+    flatten,
+    replaced,
+    reshape,
+    unsqueeze,
+)
 from pipeline.importer.tensors.reductions import mean, total
 from pipeline.importer.tensors.scalars import Scalar, guarded, within
-from pipeline.importer.tensors.sizes import product
+from pipeline.importer.tensors.sizes import Size, alike, is_static
 from pipeline.importer.tensors.tensor import Tensor
 
 
@@ -95,8 +104,36 @@ def _batch_normalization(
 def _instance_normalization(
     node: Node, x: Tensor, gain: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Tensor:
-    result = standardized(x, range(2, x.rank), epsilon)[0]
-    return scaled(result, along(gain, 1, x.rank), along(bias, 1, x.rank))
+    # Exporters spell a group norm as this, on a reshape. Undoing that keeps the image's layout.
+    image, groups = before_reshaping(x), x.shape[1]
+    is_grouped = (
+        image.rank > 2
+        and alike(image.shape[:1], x.shape[:1])
+        and is_static([image.shape[1], groups])
+    )
+    if not is_grouped or groups == 0 or image.shape[1] % groups:
+        image = x
+    gain, bias = (_for_channels(image, checked_reshape(p, (1, groups))) for p in (gain, bias))
+    return reshape(scaled(_standardized_groups(image, groups, epsilon), gain, bias), x.shape)
+
+
+def _for_channels(x: Tensor, groups: Tensor) -> Tensor:
+    """[batch, group] values, repeated to broadcast along the channels of `x`."""
+    if not alike(groups.shape[1:], x.shape[1:2]):
+        groups = expand(unsqueeze(groups, 2), (*groups.shape, x.shape[1] // groups.shape[1]))
+    return checked_reshape(groups, (groups.shape[0], x.shape[1], *[1] * (x.rank - 2)))
+
+
+def _standardized_groups(x: Tensor, groups: Size, epsilon: float) -> Tensor:
+    def group_mean(y: Tensor) -> Tensor:
+        channels = mean(y, range(2, x.rank))
+        if alike([groups], x.shape[1:2]):
+            return channels
+        split = checked_reshape(channels, (x.shape[0], groups, x.shape[1] // groups))
+        return _for_channels(x, flatten(mean(split, [2]), 1))
+
+    centered = x - group_mean(x)
+    return centered * (1 / apply("sqrt", group_mean(centered * centered) + epsilon))
 
 
 def _group_normalization(
@@ -109,15 +146,9 @@ def _group_normalization(
     epsilon: float = 1e-5,
     stash_type: Literal[1] = 1,
 ) -> Tensor:
-    groups = checked_reshape(
-        x, (x.shape[0], num_groups, product([x.shape[1] // num_groups, *x.shape[2:]]))
-    )
-    result = standardized(groups, [2], epsilon)[0]
     # Before opset 21, the gain and the bias were for each group.
-    result = result if node.opset < 21 else reshape(result, x.shape)
-    return reshape(
-        scaled(result, along(gain, 1, result.rank), along(bias, 1, result.rank)), x.shape
-    )
+    gain, bias = (_for_channels(x, unsqueeze(p, 0)) for p in (gain, bias))
+    return scaled(_standardized_groups(x, num_groups, epsilon), gain, bias)
 
 
 def _lp_normalization(node: Node, x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:

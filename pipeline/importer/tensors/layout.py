@@ -64,7 +64,15 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
         return builder.known(x.known.reshape(shape), x.dtype)
     if x.is_empty or 0 in [size for size in shape if not is_symbolic(size)]:
         return empty(builder, x.dtype, shape)
-    return builder.emit(relax.op.reshape(builder.value(x), [*map(as_expression, shape)]), x.dtype)
+    if alike((x := before_reshaping(x)).shape, shape):
+        return x
+    result = builder.emit(relax.op.reshape(builder.value(x), [*map(as_expression, shape)]), x.dtype)
+    builder.once(("before reshaping", result), lambda: x)
+    return result
+
+
+def before_reshaping(x: Tensor) -> Tensor:
+    return x.builder.once(("before reshaping", x), lambda: x)
 
 
 def checked_reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
