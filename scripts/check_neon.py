@@ -53,7 +53,7 @@ def main() -> int:
     x = rng.standard_normal((2, 3, 45, 38), np.float32)
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
     # The product builds only for its own processor family, since it cannot verify another.
-    compiling.resolve_target = lambda *_: CPU_LEVELS["armv8-a"]  # type: ignore[assignment]
+    compiling.resolve_target = lambda *_: CPU_LEVELS["armv8-a"]
     compiled = pipeline.compile(model, target="cpu", verify=False)
     with scratch_folder() as folder:
         compiled.save(folder / "model.tvmp")

@@ -238,6 +238,7 @@ def _call(term: Term, operands: list[Expr], arithmetic: Arithmetic) -> Expr:
         term.arguments[0],
         tirx.call_intrin if term.op == "intrinsic" else tirx.call_pure_extern,
     )
+    operands = [*map(arithmetic.held, operands)]  # CUDA reinterprets only a variable.
     if name.rpartition(".")[2] in _VECTOR_INTRINSICS and term.op == "intrinsic":
         return call(_with_lanes(term.dtype, arithmetic), name, *operands)
     return _lane_by_lane(functools.partial(call, term.dtype, name), operands, arithmetic.lanes)

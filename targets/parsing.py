@@ -7,7 +7,7 @@ import tvm
 from tvm import tirx
 
 from targets.arithmetic import MATH_FUNCTIONS, Expr
-from targets.terms import INDEX, Term, Value, constant, dtype_of, make
+from targets.terms import INDEX, Term, Value, constant, dtype_of, make, walk
 
 # A term's name for each of TIR's operations, whose operands are called `a` and `b`.
 OPERATIONS = {
@@ -21,6 +21,7 @@ OPERATIONS = {
 }  # fmt: skip
 OPERATION_NAMES = {kind: name for name, kind in OPERATIONS.items()}
 _POLYNOMIAL = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+_READS, _DIVISIONS = ("element", "load"), ("divide", "remainder", "floordiv", "floormod")
 # By their names in TVM and in C.
 _FUNCTIONS = {
     name + suffix: name for name in (*MATH_FUNCTIONS, "maximum", "minimum") for suffix in ("", "f")
@@ -62,9 +63,9 @@ def parse(
         if isinstance(node, tirx.Cast):
             return _as(dtype, read(node.value))
         if isinstance(node, tirx.Select):
-            return make(
-                "select", dtype, *map(read, (node.condition, node.true_value, node.false_value))
-            )
+            condition, *choices = map(read, (node.condition, node.true_value, node.false_value))
+            kind = "guarded" if _relies_on(condition, choices) else "select"
+            return make(kind, dtype, condition, *choices)
         if isinstance(node, tvm.ir.Call):
             return _call(node, dtype, read)
         if (name := OPERATION_NAMES.get(type(node))) is None:
@@ -75,6 +76,24 @@ def parse(
         return make(name, dtype, *operands)
 
     return read(expression)
+
+
+def _relies_on(condition: Value, choices: list[Value]) -> bool:
+    """TVM simplifies a selection's choices as if only the chosen one were computed.
+
+    So an index or a divisor may have lost a bound that the condition implies.
+    """
+
+    def leaves(*values: Value) -> set[Term]:
+        found = walk(*values, enters=lambda term: term.op not in (*_READS, "axis"))
+        return {term for term in found if term.op in (*_READS, "axis", "symbol", "given")}
+
+    tested = {term for term in leaves(condition) if "int" in term.dtype}
+    for term in walk(*choices) if tested else ():
+        is_risky = term.op in _READS or (term.op in _DIVISIONS and "int" in term.dtype)
+        if is_risky and not tested.isdisjoint(leaves(*term.arguments[1:])):
+            return True
+    return False
 
 
 def _as(dtype: str, value: Value) -> Value:

@@ -3,6 +3,10 @@
 import numpy as np
 import pytest
 
+import pipeline
+from tests.conftest import CUDA
+from tests.models import parse_model
+
 NAN, INF = np.nan, np.inf
 
 
@@ -22,6 +26,14 @@ def test_elementwise_oddities(check):
             j = Add(u, u) }""",
         {"x": [-INF, INF, NAN, -2, 0, 1.5], "n": [3, 2, 1, -4, 0, 7], "u": [255, 1, 3, 128, 7, 200], "s": [0, 7, 8, 9, 200, 1]},
     )  # fmt: skip
+
+
+def test_the_one_quotient_that_overflows_does_not_trap(device):
+    model = parse_model("g (int32[2] a, int32[2] b) => (y) { y = Div(a, b) }")
+    compiled = pipeline.compile(
+        model, target="cpu" if device == "cpu" else CUDA, device=device, verify=False
+    )
+    assert compiled.run({"a": [-(2**31), 7], "b": [-1, -2]})["y"].tolist() == [-(2**31), -3]
 
 
 def test_optional_outputs(check):
