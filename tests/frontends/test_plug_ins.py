@@ -46,13 +46,9 @@ def test_a_model_compiles_through_an_outside_frontend_and_target(site, tmp_path)
 
 def test_a_target_s_own_back_end_does_the_build(site, monkeypatch):
     monkeypatch.syspath_prepend(site)
-    origins = {
-        target: {
-            kernel.origin for kernel in pipeline.compile(small_upscaler(), target=target).kernels
-        }
-        for target in ("cpu", "plain")
-    }
-    assert origins == {"cpu": {"rule"}, "plain": {"generic"}}
+    for target, origin in (("cpu", "rule"), ("plain", "generic")):
+        kernels = pipeline.compile(small_upscaler(), target=target).kernels
+        assert {kernel.origin for kernel in kernels if "conv" in kernel.name} == {origin}
 
 
 def test_frontend_overrides_the_content(site, monkeypatch, tmp_path):

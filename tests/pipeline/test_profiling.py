@@ -47,7 +47,7 @@ def test_calls_are_those_that_the_inputs_cause():
     for count in (7, 0):
         inputs = {"count": count, "x": np.ones(8)}
         profile = pipeline.profile(model, inputs=inputs, seconds=BRIEFLY)
-        (step,) = (kernel for kernel in profile.kernels if "multiply" in kernel.name)
+        (step,) = (kernel for kernel in profile.kernels if "step" in kernel.nodes)
         assert (step.calls, step.flops_needed, step.ms > 0) == (count, 8 * count, count > 0)
 
 
