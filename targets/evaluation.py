@@ -275,7 +275,8 @@ def _operation(term: Term, operands: list[Expr], arithmetic: Arithmetic) -> Expr
                 bounded if is_number else tirx.Select(tirx.isnan(operands[1]), operands[1], bounded)
             )
     if "float" in dtype_of(term.arguments[0]) and _could_be_simplified(term):
-        # TVM would take `x - x` and `x * 0` for 0, and `not a < b` for `b <= a`.
-        result = OPERATIONS[term.op](*map(opaque, operands))
+        # TVM would take `x - x` and `x * 0` for 0, and `not a < b` for `b <= a`. The two
+        # operands are hidden unalike, in case they are the same.
+        result = OPERATIONS[term.op](opaque(operands[0]), opaque(opaque(operands[1])))
         return opaque(result) if term.dtype == "bool" else result
     return OPERATIONS[term.op](*operands)

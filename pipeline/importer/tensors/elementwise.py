@@ -83,7 +83,7 @@ def _comparison(compare: Callable[[Any, Any], Any], fold: Callable[..., Any]) ->
 
     def scalar(a: Scalar, b: Scalar) -> Scalar:
         is_hidden = is_float(dtype_of(a)) or dtype_of(a).startswith("u")
-        return opaque(compare(opaque(a), opaque(b))) if is_hidden else compare(a, b)
+        return opaque(compare(opaque(a), opaque(opaque(b)))) if is_hidden else compare(a, b)
 
     return Function(fold, scalar, gives_bool=True)
 

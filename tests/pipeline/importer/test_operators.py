@@ -12,7 +12,7 @@ NAN, INF = np.nan, np.inf
 
 def test_elementwise_oddities(check):
     check(
-        """g (float[6] x, int32[6] n, uint8[6] u, uint8[6] s) => (a, b, c, d, e, f, h, i, j) {
+        """g (float[6] x, int32[6] n, uint8[6] u, uint8[6] s) => (a, b, c, d, e, f, h, i, j, k, l, m) {
             a = IsInf <detect_positive = 0> (x)
             b = Pow(x, n)
             c = BitShift <direction = "LEFT"> (u, s)
@@ -23,7 +23,11 @@ def test_elementwise_oddities(check):
             three = Constant <value = int32 {-3}> ()
             h = Mod(n, three)
             i = Div(n, three)
-            j = Add(u, u) }""",
+            j = Add(u, u)
+            k = Equal(x, x)
+            l = Div(x, x)
+            zero = Constant <value = float {0}> ()
+            m = Mul(x, zero) }""",
         {"x": [-INF, INF, NAN, -2, 0, 1.5], "n": [3, 2, 1, -4, 0, 7], "u": [255, 1, 3, 128, 7, 200], "s": [0, 7, 8, 9, 200, 1]},
     )  # fmt: skip
 

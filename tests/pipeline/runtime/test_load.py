@@ -73,24 +73,43 @@ def test_several_models_share_a_process(cpu_artifact, positives):
         list(pool.map(calls, range(4)))
 
 
-def test_memory_is_flat_over_100_000_calls(cpu_artifact):
-    model = pipeline.load(cpu_artifact, threads=1)
+def many_calls(path):
+    model = pipeline.load(path, threads=1)
     inputs = [random_inputs(model.inputs, size) for size in (1, 1, 1, 2)]
     assert_flat(lambda number: model.run(inputs[number % 4]), 100_000)
 
 
-def test_memory_is_flat_over_200_loads(cpu_artifact):
+def many_loads(path):
     x = np.ones((64, 1, 12, 10), "f")
-    assert_flat(lambda _: pipeline.load(cpu_artifact, threads=2)(x), 200)
+    assert_flat(lambda _: pipeline.load(path, threads=2)(x), 200)
 
 
-def test_memory_is_bounded_when_the_output_s_size_follows_the_values(positives):
+def many_output_sizes(positives):
     x = np.arange(300_000, dtype="f")
+    positives(x)
     before = resources()[0]
     for threshold in range(0, len(x), 1024):
         assert len(positives(x - threshold)) == len(x) - threshold - 1
     # Keeping a buffer of every size would take 150 times the input.
     assert resources()[0] - before < 50 * x.nbytes
+
+
+def in_a_new_process(check, argument):
+    """In this one, earlier tests have left free pages that count as growth when they are reused."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(check, argument).result()
+
+
+def test_memory_is_flat_over_100_000_calls(cpu_artifact):
+    in_a_new_process(many_calls, cpu_artifact)
+
+
+def test_memory_is_flat_over_200_loads(cpu_artifact):
+    in_a_new_process(many_loads, cpu_artifact)
+
+
+def test_memory_is_bounded_when_the_output_s_size_follows_the_values(positives):
+    in_a_new_process(many_output_sizes, positives)
 
 
 def test_a_model_is_pickled_to_a_worker_process(cpu_artifact, tmp_path):
