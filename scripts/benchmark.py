@@ -23,9 +23,9 @@ from pipeline.progress import Progress
 from pipeline.scratch import scratch_folder
 from pipeline.workers import Worker
 
-ROUNDS = 8
+ROUNDS = 12
 # Time for the last engine's threads to stop spinning.
-SETTLING_SECONDS = 0.08
+SETTLING_SECONDS = 0.06
 PEERS = ("onnxruntime", "OpenVINO")
 COLUMNS = (
     "Model",
@@ -88,23 +88,30 @@ def time_turn(_progress: Progress, seconds: float) -> tuple[list[float], int]:
 def race(
     files: dict[str, Path], feeds: Inputs, threads: int, seconds: float
 ) -> tuple[dict[str, float], dict[str, int]]:
-    """Each engine's median milliseconds, and its peak memory."""
+    """Each engine's median milliseconds, over the calmer half of the rounds, and peak memory."""
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(contextlib.closing(Worker())) for name in files}
         for name, worker in workers.items():
             worker.call(
                 f"loading {name}", "benchmark:start_engine", name, files[name], threads, feeds
             )
-        times: dict[str, list[float]] = {name: [] for name in workers}
-        memory = {}
+        rounds, memory = [], {}
         for _ in range(ROUNDS):
+            before, times = stolen_ticks(), {}
             for name, worker in workers.items():
                 time.sleep(SETTLING_SECONDS)
-                turn, memory[name] = worker.call(
-                    f"timing {name}", "benchmark:time_turn", seconds / ROUNDS
-                )
-                times[name] += turn
-    return {name: 1e3 * statistics.median(each) for name, each in times.items()}, memory
+                job = "benchmark:time_turn"
+                times[name], memory[name] = worker.call(f"timing {name}", job, seconds / ROUNDS)
+            rounds.append((stolen_ticks() - before, times))
+    calm = [times for _, times in sorted(rounds, key=lambda each: each[0])[: ROUNDS // 2]]
+    return {
+        n: 1e3 * statistics.median(t for times in calm for t in times[n]) for n in files
+    }, memory
+
+
+def stolen_ticks() -> int:
+    """The time that a hypervisor has taken from this machine's cores."""
+    return int(Path("/proc/stat").read_text().split()[8])
 
 
 def measure(name: str, folder: Path, threads: int, seconds: float) -> list[str]:

@@ -5,6 +5,7 @@
 
 #include <linux/futex.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -30,8 +31,10 @@ using Task = int (*)(int index, ParallelEnvironment* environment, void* closure)
 // Each thread starts on its own run of tasks, and so meets the data that it left in its cache. Then
 // it takes the others', one at a time, so that one that is descheduled holds up only a small share.
 constexpr int kTasksPerThread = 16;
-// Long enough to bridge the gap between two kernels, short enough to leave an idle core free.
+// Long enough to bridge the gap between two calls, short enough to leave an idle core free.
 constexpr int64_t kSpinNanoseconds = 200'000;
+// Inside a call, work is sure to come, and a virtual core that halts can take this long to wake.
+constexpr int64_t kSpinNanosecondsInCall = 5'000'000;
 
 int64_t Now() {
   timespec time;
@@ -59,14 +62,16 @@ class Signal {
     if (sleepers_.load() > 0) syscall(SYS_futex, &value_, FUTEX_WAKE_PRIVATE, INT_MAX, 0, 0, 0);
   }
 
-  void WaitPast(uint32_t seen) {
-    const int64_t deadline = Now() + kSpinNanoseconds;
-    do {
+  void WaitPast(uint32_t seen, const std::atomic<int>& calls) {
+    const int64_t start = Now();
+    for (int64_t waited = 0; waited < (calls > 0 ? kSpinNanosecondsInCall : kSpinNanoseconds);) {
       for (int i = 0; i < 32; i++) {
         if (Read() != seen) return;
         Relax();
       }
-    } while (Now() < deadline);
+      // The thread that we are waiting for may need this very core.
+      if ((waited = Now() - start) > kSpinNanoseconds) sched_yield();
+    }
     sleepers_.fetch_add(1);
     while (Read() == seen) syscall(SYS_futex, &value_, FUTEX_WAIT_PRIVATE, seen, 0, 0, 0);
     sleepers_.fetch_sub(1);
@@ -125,12 +130,14 @@ class Pool {
     }
     posted_.Advance();
     RunTasks(0);
-    finished_.WaitPast(launches);
+    finished_.WaitPast(launches, calls_);
     // An error is recorded in the thread that met it. Meet it again here, where it can be read.
     const int status = failed_ ? RunAlone(task, closure) : 0;
     busy_ = false;
     return status;
   }
+
+  void CountCall(int change) { calls_.fetch_add(change, std::memory_order_relaxed); }
 
  private:
   static void* Serve(void* self) {
@@ -140,7 +147,7 @@ class Pool {
       const uint32_t seen = pool->posted_.Read();
       if (pool->stopping_) return nullptr;
       pool->RunTasks(place);
-      pool->posted_.WaitPast(seen);
+      pool->posted_.WaitPast(seen, pool->calls_);
     }
   }
 
@@ -174,6 +181,7 @@ class Pool {
   std::atomic<bool> busy_{false}, stopping_{false}, failed_{false};
   std::atomic<int> thread_count_{0}, started_{0};
   alignas(64) std::atomic<int> unfinished_{0};
+  alignas(64) std::atomic<int> calls_{0};
   Signal posted_, finished_;
 };
 
@@ -203,5 +211,9 @@ void* tvmp_pool_create(int threads) { return new Pool(threads); }
 void tvmp_pool_destroy(void* pool) { delete static_cast<Pool*>(pool); }
 
 // Chooses the pool for the calling thread's next calls. With none, they use that thread alone.
-void tvmp_pool_use(void* pool) { current_pool = static_cast<Pool*>(pool); }
+void tvmp_pool_use(void* pool) {
+  if (current_pool) current_pool->CountCall(-1);
+  current_pool = static_cast<Pool*>(pool);
+  if (current_pool) current_pool->CountCall(1);
+}
 }
