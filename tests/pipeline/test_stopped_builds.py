@@ -25,6 +25,7 @@ from pathlib import Path
 import pipeline.compiling
 from pipeline.cli import console, main
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 model, artifact, name, *only = sys.argv[1:]
 earlier, seen, sync = Path(artifact).read_bytes(), set(), os.fsync
 sys.argv[1:] = ["compile", model, "--target", "cpu", "-o", artifact]
