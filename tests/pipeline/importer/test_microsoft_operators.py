@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
 
+import pipeline
+from tests.models import parse_model
+
 rng = np.random.default_rng(0)
 
 
@@ -111,3 +114,27 @@ def test_quantized_layers(check):
         u=number(0.0937),
         z=number(30, np.uint8),
     )
+
+
+def test_a_quantized_encoder(check):
+    check(
+        """g (int32[2,3] ids, int32[2,3] mask, uint8[2,3,8] q) => (x, counts, y, chosen, shares) {
+            x, counts = com.microsoft.QEmbedLayerNormalization(ids, mask, table, table, table, p, p, mask, s, s, s, s, s, z, z, z, z, z)
+            y = com.microsoft.QAttention <num_heads = 2> (q, w, bias, t, t, mask, z, z)
+            low = Less(q, p)
+            chosen = com.microsoft.QLinearWhere(low, q, s, z, p, t, z, u, z)
+            shares = com.microsoft.QLinearSoftmax <opset = 13> (q, s, z, fine, none) }""",
+        {"ids": [[1, 5, 2], [7, 0, 0]], "mask": [[1, 1, 1], [1, 0, 0]], "q": steps(2, 3, 8)},
+        table=steps(9, 8), p=steps(8), w=steps(8, 24), bias=(24,), s=number(0.113), t=number(0.0171),
+        u=number(0.0937), z=number(30, np.uint8), fine=number(1 / 256), none=number(0, np.uint8),
+    )  # fmt: skip
+
+
+def test_a_quantized_lstm_differs_only_by_onnxruntime_s_rounding_of_the_states():
+    model = parse_model(
+        """g (float[5,2,8] x) => (y) {
+            y = com.microsoft.DynamicQuantizeLSTM <hidden_size = 4> (x, w, r, b, , , , , s, z, s, z) }""",
+        w=steps(1, 8, 16), r=steps(1, 4, 16), b=(1, 32), s=number([0.02]), z=number([30], np.uint8),
+    )  # fmt: skip
+    (output,) = pipeline.compile(model, target="cpu").verification.outputs
+    assert output.passed and output.max_abs_error < output.scale / 50
