@@ -10,7 +10,7 @@ from targets.views import Placement
 
 
 def ceil_div(a: Any, b: Any) -> Any:
-    """For numbers or expressions that are not negative."""
+    """For numbers or expressions. `b` is positive."""
     return (a + b - 1) // b
 
 

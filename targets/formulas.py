@@ -58,6 +58,12 @@ class Formula:
         return any(term.op == "reduce" for term in self.terms)
 
     @property
+    def is_cast(self) -> bool:
+        """Whether it only reads one element, and converts it."""
+        reads = self.reads
+        return len(reads) == 1 and self.body.op == "cast" and self.body.operands[0] is reads[0]
+
+    @property
     def is_slow(self) -> bool:
         return any(term.op in SLOW_OPERATIONS for term in self.terms)
 

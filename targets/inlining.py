@@ -88,12 +88,7 @@ class Inliner:
     def _is_worth_inlining(
         self, var: relax.Var, formula: Formula, index: tuple[Value, ...], loops: Loops
     ) -> bool:
-        if formula.is_view or (
-            formula.reads
-            and formula.body.op == "cast"
-            and len(formula.reads) == 1
-            and formula.body.operands[0].op == "element"
-        ):
+        if formula.is_view or formula.is_cast:
             return True
         if var not in self._private or formula.kind in ("concat", "product"):
             return False

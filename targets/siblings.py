@@ -13,9 +13,7 @@ from targets.fusion import Fusion, Read
 from targets.graph import array_of
 from targets.strided import dense_strides
 from targets.terms import Shape, Size
-from targets.views import BATCH, CHANNEL, COLUMN, PLANE, ROW, Digit, View
-
-_AXES = (BATCH, PLANE, ROW, COLUMN, CHANNEL)
+from targets.views import CHANNEL, CHANNELS_LAST, Digit, View
 
 
 def sibling_groups(fusions: Sequence[Fusion]) -> list[list[Fusion]]:
@@ -47,7 +45,7 @@ def extents_of(fusion: Fusion, filters: int) -> Shape:
 def strides_within(fusion: Fusion, filters: int) -> Shape | None:
     """Of the fusion's value inside such a result. None if it cannot be had by strides alone."""
     steps = dict(
-        zip(_AXES, dense_strides(extents_of(fusion, filters), tuple(range(5))), strict=True)
+        zip(CHANNELS_LAST, dense_strides(extents_of(fusion, filters), tuple(range(5))), strict=True)
     )
 
     def stride(digit: Digit) -> Size:
@@ -62,7 +60,7 @@ def strides_within(fusion: Fusion, filters: int) -> Shape | None:
 def merged_fusion(group: Sequence[Fusion]) -> Fusion:
     """Its result is channels-last, with the members' filters side by side."""
     first, filters = group[0], sum(fusion.shape.filters for fusion in group)
-    view = View.of(_AXES, extents_of(first, filters))
+    view = View.of(CHANNELS_LAST, extents_of(first, filters))
     operands = []
     for reads in zip(*(fusion.operands for fusion in group), strict=True):
         vector = np.concatenate([array_of(read.value).ravel() for read in reads])

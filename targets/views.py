@@ -15,7 +15,7 @@ from targets.symbols import in_kernel
 from targets.terms import Size, Value, nominal, quotient
 
 BATCH, CHANNEL, ROW, COLUMN, PLANE = range(5)
-_CHANNELS_LAST = (BATCH, PLANE, ROW, COLUMN, CHANNEL)
+CHANNELS_LAST = (BATCH, PLANE, ROW, COLUMN, CHANNEL)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Placement:
 
     def pixel_stride(self) -> Size | None:
         """The constant step from pixel to pixel, across rows and images too, if there is one."""
-        digits = [pair for axis in _CHANNELS_LAST[:-1] for pair in self.axes[axis]]
+        digits = [pair for axis in CHANNELS_LAST[:-1] for pair in self.axes[axis]]
         steps = itertools.pairwise(digits)
         if any(outer != digit.extent * inner for (_, outer), (digit, inner) in steps):
             return None
@@ -116,7 +116,7 @@ class View:
         def rank(dimension: int) -> tuple[int, int]:
             if not (digits := self.dimensions[dimension]):
                 return -1, 0
-            return _CHANNELS_LAST.index(digits[0].axis), -nominal(digits[0].divisor, least=2)
+            return CHANNELS_LAST.index(digits[0].axis), -nominal(digits[0].divisor, least=2)
 
         return tuple(sorted(range(len(self.dimensions)), key=rank))
 

@@ -52,10 +52,6 @@ class _Layout:
     channels_first: bool
 
 
-def is_picture_path(path: Path) -> bool:
-    return path.suffix.lower() in Image.registered_extensions()
-
-
 def read_picture(path: Path) -> np.ndarray:
     """Upright float32 RGBA from 0 to 255, as [height, width, 4]."""
     try:

@@ -9,15 +9,13 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from targets.arithmetic import Arithmetic, Expr
+from targets.cpu.generic import ASSUMED_EXTENT
 from targets.cpu.jobs import MIN_PARALLEL_WORK, expecting_jobs
 from targets.cpu.vectors import Vectors
 from targets.evaluation import Evaluator
 from targets.loops import HAND_BUILT, flat_view
 from targets.parsing import parse
 from targets.terms import INDEX, Term, Value, axis, make
-
-# What a loop of unknown length counts for, when the work of a pass is estimated.
-ASSUMED_EXTENT = 64
 
 
 def schedule_procedure(function: tirx.PrimFunc) -> tirx.PrimFunc:

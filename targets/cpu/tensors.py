@@ -17,7 +17,7 @@ from targets.loops import ConvBuffers, all_of, bound, digits, either
 from targets.strided import dense_strides
 from targets.symbols import in_kernel
 from targets.terms import walk
-from targets.views import BATCH, CHANNEL, COLUMN, PLANE, ROW, Digit, Placement
+from targets.views import CHANNEL, CHANNELS_LAST, Digit, Placement
 
 # An epilogue of more terms is written once, in a loop, rather than for each register.
 MAX_BRIEF_TERMS = 14
@@ -57,7 +57,7 @@ def channels_last_copy(
         either(all_of(*inside), fill, lambda: clear(0, width))
     extents = (shape.batch, *sizes, channels)
     places = zip(
-        (BATCH, PLANE, ROW, COLUMN, CHANNEL),
+        CHANNELS_LAST,
         extents,
         dense_strides(extents, tuple(range(5))),
         strict=True,

@@ -7,6 +7,7 @@ from tvm.tirx.script import builder as T
 
 from targets.arithmetic import Arithmetic, Expr
 from targets.convolution import ceil_div
+from targets.cuda.generic import THREADS
 from targets.cuda.tiling import WARP
 from targets.evaluation import Evaluator, accumulate, as_index
 from targets.loops import Kernel, bound, kernel_function, positions, when
@@ -14,7 +15,6 @@ from targets.stages import FormulaTask, Stage, runs_along
 from targets.symbols import in_kernel
 from targets.terms import Term, iterations
 
-THREADS = 128
 _SHUFFLED_TYPES = ("float32", "float64", "int32", "int64", "uint32", "uint64")
 
 

@@ -13,7 +13,6 @@ from pipeline.importer.tensors.scalars import (
     Scalar,
     all_of,
     as_expression,
-    ceil_div,
     dtype_of,
     equal,
     flat_index,
@@ -28,6 +27,7 @@ from pipeline.importer.tensors.scalars import (
 )
 from pipeline.importer.tensors.sizes import product
 from pipeline.importer.tensors.tensor import Tensor
+from targets.convolution import ceil_div
 
 _NO_POSITION = 2**62
 

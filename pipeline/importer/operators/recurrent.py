@@ -32,7 +32,6 @@ from pipeline.importer.tensors.reductions import matmul
 from pipeline.importer.tensors.scalars import (
     Scalar,
     as_expression,
-    ceil_div,
     dtype_of,
     is_symbolic,
     select,
@@ -40,6 +39,7 @@ from pipeline.importer.tensors.scalars import (
 )
 from pipeline.importer.tensors.tensor import Tensor
 from targets.arithmetic import c_math
+from targets.convolution import ceil_div
 from targets.intrinsics import extreme
 
 Direction = Literal["forward", "reverse", "bidirectional"]

@@ -24,7 +24,6 @@ from pipeline.importer.tensors.reductions import axis_flags
 from pipeline.importer.tensors.scalars import (
     all_of,
     any_of,
-    ceil_div,
     choose,
     equal,
     is_float,
@@ -35,6 +34,7 @@ from pipeline.importer.tensors.scalars import (
 )
 from pipeline.importer.tensors.sizes import Size, product, without_common_factors
 from pipeline.importer.tensors.tensor import Tensor
+from targets.convolution import ceil_div
 
 
 def _constant(

@@ -15,7 +15,6 @@ from pipeline.importer.tensors.scalars import (
     Scalar,
     all_of,
     any_of,
-    ceil_div,
     clamp,
     equal,
     guarded,
@@ -28,6 +27,7 @@ from pipeline.importer.tensors.scalars import (
 )
 from pipeline.importer.tensors.sizes import MAX_SIZE, Size, alike, is_static
 from pipeline.importer.tensors.tensor import Tensor
+from targets.convolution import ceil_div
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
 

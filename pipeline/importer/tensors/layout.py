@@ -263,10 +263,6 @@ def expand(x: Tensor, shape: Sequence[Size]) -> Tensor:
     )
 
 
-def expand_to(x: Tensor, shape: Sequence[Size], role: str) -> Tensor:
-    return with_shape(expand(x, broadcast_shape(x.builder, [shape, x.shape])), shape, role)
-
-
 def aligned(operands: Sequence[Tensor], shape: Sequence[Size]) -> list[Tensor]:
     """The operands, with each size either 1 or written as in the broadcast `shape`."""
 

@@ -108,10 +108,6 @@ def clamp(value: Scalar, low: Scalar, high: Scalar) -> Scalar:
     return larger(smaller(value, high), low)
 
 
-def ceil_div(a: Scalar, positive: Scalar) -> Scalar:
-    return (a + positive - 1) // positive
-
-
 def choose(index: Scalar, values: list[Scalar]) -> Scalar:
     """`values[index]`, as a balanced tree of selections."""
     if not is_symbolic(index) or len(values) == 1:
