@@ -2,6 +2,7 @@
 // order of the calls, so streams and events have nothing to wait for.
 
 #include <mutex>
+#include <numeric>
 
 #include "device_memory.h"
 #include "grid_runner.h"
@@ -37,9 +38,12 @@ struct Settings {
     }
   }
 
-  // What a kernel may ask for beyond the default: Turing's limit, else the lowest of the later
-  // ones.
-  u32 shared_opt_in() const { return (architecture < 80 ? 64 : 99) << 10; }
+  // The most shared memory that a block can have, static and dynamic together.
+  u32 shared_opt_in() const {
+    if (architecture < 80) return 64 << 10;
+    if (architecture == 80 || architecture == 87) return 163 << 10;
+    return (architecture >= 90 && architecture < 120 ? 227 : 99) << 10;
+  }
 };
 
 struct Tally {
@@ -105,7 +109,7 @@ bool IsValid(const LaunchConfig& config, const Function& function) {
   const u64 threads = u64{block.x} * block.y * block.z;
   return threads > 0 && threads <= std::min(function.kernel->max_threads, 1024u) && block.z <= 64 &&
          grid.x > 0 && grid.y > 0 && grid.z > 0 && grid.x < 1u << 31 && grid.y <= 65535 &&
-         grid.z <= 65535 && config.dynamic_shared <= function.max_dynamic_shared;
+         grid.z <= 65535;
 }
 
 Tally& TallyOf(const std::string& name) {
@@ -269,7 +273,10 @@ int cuFuncSetAttribute(Function* function, int attribute, int value) {
   constexpr int kMaxDynamicShared = 8;
   if (attribute != kMaxDynamicShared)
     return Fail("function attribute " + std::to_string(attribute) + " is not emulated");
-  if (u32(value) > settings.shared_opt_in()) return kInvalidValue;
+  const Kernel& kernel = *function->kernel;
+  const u64 fixed =
+      std::accumulate(kernel.shared_sizes, kernel.shared_sizes + kernel.shared_count, u64{0});
+  if (value < 0 || fixed + value > settings.shared_opt_in()) return kInvalidValue;
   function->max_dynamic_shared = value;
   return kSuccess;
 }
@@ -277,6 +284,13 @@ int cuFuncSetAttribute(Function* function, int attribute, int value) {
 int cuLaunchKernelEx(const LaunchConfig* config, const Function* function, void** arguments,
                      void**) {
   if (!IsValid(*config, *function)) return Fail(function->name + ": invalid launch configuration");
+  if (config->dynamic_shared > function->max_dynamic_shared) {
+    return Fail(
+        function->name + ": invalid launch configuration: it asks for " +
+        std::to_string(config->dynamic_shared) +
+        " bytes of dynamic shared memory, and cuFuncSetAttribute has not raised its limit of " +
+        std::to_string(function->max_dynamic_shared));
+  }
   const std::lock_guard lock(state.mutex);
   const Launch launch{function->kernel, config->grid,  config->block,  config->dynamic_shared,
                       arguments,        &state.memory, current_device, settings.checked != 0};
