@@ -29,7 +29,6 @@ def build_key(
     prepared: Prepared,
     expressions: bytes,
     options: BuildOptions,
-    precision: str,
     tuning_records: bytes = b"",
 ) -> str:
     """`expressions` are the packed tensor expressions; ONNX definitions are part of the graph."""
@@ -42,7 +41,6 @@ def build_key(
         hashlib.sha256(expressions).hexdigest(),
         [_stamps(_source_files(module)) for module in _names_in(expressions)],
         options,
-        precision,
         hashlib.sha256(tuning_records).hexdigest(),
         _tool_versions(),
         [(path.name, _file_digest(path)) for path in _own_files()],

@@ -3,8 +3,7 @@
 import dataclasses
 import mmap
 import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from frontends.custom.definitions import CustomOps, TensorExpression
@@ -12,10 +11,11 @@ from frontends.normalize.shapes import Shape
 from frontends.storage import DATA_FILE, StoredModel
 from pipeline.build_cache import BuildCache, configured_cache, worker_environment
 from pipeline.build_key import build_key, installed_version, source_is_as_loaded
+from pipeline.build_options import build_options, check_kept_nodes
 from pipeline.custom_kernels import may_import_torch, pack_expressions
 from pipeline.defaults import EMULATION_LIMIT_SECONDS
 from pipeline.emulation import prepare_emulator
-from pipeline.errors import UsageError, VerificationError
+from pipeline.errors import VerificationError
 from pipeline.loading import executor_for
 from pipeline.onnx_output import write_onnx
 from pipeline.preparing import Names, Prepared, make_request, prepare
@@ -28,7 +28,7 @@ from pipeline.runtime.manifest import KernelInfo, Manifest, WeightInfo
 from pipeline.runtime.model import Model
 from pipeline.runtime.verdict import Verification
 from pipeline.scratch import scratch_folder
-from pipeline.target_names import describe_target, resolve_target
+from pipeline.target_names import describe_target
 from pipeline.verification.checking import CheckOptions, Sample, check_artifact
 from pipeline.workers import borrowed_worker
 from targets.cuda.spec import CudaSpec
@@ -45,6 +45,7 @@ def compile(
     input_shapes: Mapping[str, Shape] | None = None,
     example_inputs: Any = None,
     precision: str = "fp32",
+    keep_fp32: Sequence[str] = (),
     opt_level: int = 3,
     custom_ops: CustomOps | None = None,
     winograd: bool = True,
@@ -73,12 +74,11 @@ def compile(
     Raises `VerificationError` if the outputs differ. docs/api.md describes each option.
     """
     progress = progress or silent
-    _check_options(precision, opt_level)
     choice = DeviceChoice.parse(device, threads)
     check = CheckOptions(choice, atol, rtol, seed, emulation_limit)
     if target == "auto" and choice.kind != "auto":
         target = "cpu" if choice.kind == "cpu" else "cuda"
-    options = BuildOptions(resolve_target(target, choice.index), opt_level, winograd, _folder(emit))
+    options = build_options(target, choice.index, precision, keep_fp32, opt_level, winograd, emit)
     choice.check_suits(describe_target(options.target).kind)
     page = report_path(report)
     find_compiler()
@@ -93,9 +93,10 @@ def compile(
         prepared = prepare(
             source, frontend, request, custom_ops, check if verify else None, progress
         )
+        check_kept_nodes(options, prepared.reference.model)
         if verify and isinstance(options.target, CudaSpec) and not query_driver().gpus:
             prepare_emulator()
-        artifact = _cached_or_built(cache, prepared, options, precision, progress)
+        artifact = _cached_or_built(cache, prepared, options, progress)
         artifact = _with_source(artifact, prepared.source)
         samples: list[Sample] = []
 
@@ -122,37 +123,22 @@ def compile(
     return Model(artifact, choice, executor_for, seed)
 
 
-def _check_options(precision: str, opt_level: int) -> None:
-    if precision != "fp32":
-        raise UsageError(
-            f'precision "{precision}" is not available.\n'
-            "Use fp32, which keeps the model's own types."
-        )
-    if not isinstance(opt_level, int) or opt_level not in range(4):
-        raise UsageError(f"{opt_level!r} is not an optimisation level.\nUse 0, 1, 2 or 3.")
-
-
-def _folder(path: str | os.PathLike[str] | None) -> Path | None:
-    return None if path is None else Path(path).absolute()
-
-
 def _cached_or_built(
     cache: BuildCache | None,
     prepared: Prepared,
     options: BuildOptions,
-    precision: str,
     progress: Progress,
 ) -> Artifact:
     expressions = pack_expressions(prepared.definitions)
     if cache is None or not source_is_as_loaded():
-        return _build(prepared, expressions, options, precision, progress)
-    key = build_key(prepared, expressions, options, precision)
+        return _build(prepared, expressions, options, progress)
+    key = build_key(prepared, expressions, options)
     if artifact := cache.find(key):
         progress("taking the build from the cache")
         return artifact
     # A worker keeps the modules that an expression imports, and would miss an edit to them.
     is_last = any(isinstance(d, TensorExpression) for d in prepared.definitions.values())
-    artifact = _build(prepared, expressions, options, precision, progress, ends_worker=is_last)
+    artifact = _build(prepared, expressions, options, progress, ends_worker=is_last)
     if source_is_as_loaded():
         cache.store(key, artifact)
     return artifact
@@ -162,7 +148,6 @@ def _build(
     prepared: Prepared,
     expressions: bytes,
     options: BuildOptions,
-    precision: str,
     progress: Progress,
     ends_worker: bool = False,
 ) -> Artifact:
@@ -189,7 +174,8 @@ def _build(
         draws=interface.draws,
         target=describe_target(options.target),
         options={
-            "precision": precision,
+            "precision": options.precision,
+            "keep_fp32": list(options.keep_fp32),
             "opt_level": options.opt_level,
             "winograd": bool(options.winograd),
             "input_shapes": prepared.input_shapes,

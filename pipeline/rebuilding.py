@@ -11,7 +11,7 @@ from pipeline.runtime.artifact import pieces
 from pipeline.runtime.model import Model, artifact_of
 from pipeline.scratch import scratch_folder
 
-_KEPT_OPTIONS = ("precision", "opt_level", "winograd", "input_shapes")
+_KEPT_OPTIONS = ("precision", "keep_fp32", "opt_level", "winograd", "input_shapes")
 
 
 def rebuild(model: ModelOrPath, **options: Any) -> Model:
@@ -24,7 +24,9 @@ def rebuild(model: ModelOrPath, **options: Any) -> Model:
         raise ArtifactError(
             "the artifact does not hold its source model.\nUse the one that `compile` wrote."
         )
-    recorded = {name: old.manifest.options[name] for name in _KEPT_OPTIONS}
+    recorded = {
+        name: old.manifest.options[name] for name in _KEPT_OPTIONS if name in old.manifest.options
+    }
     options = {"target": old.manifest.target.name, **recorded, **options}
     with scratch_folder() as folder:
         (folder / "model.onnx").write_bytes(old.source)

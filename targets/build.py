@@ -12,6 +12,7 @@ from targets.backend import backend_for
 from targets.barriers import insert_barriers
 from targets.emitting import emit
 from targets.graph import bindings_of, relax_functions
+from targets.kernel_calls import Task
 from targets.legalize import legalize_operators
 from targets.lowering import Lowered, lower_to_kernels
 from targets.products import BuildOptions, Built, BuiltKernel
@@ -47,7 +48,7 @@ def build(
         origins = spread_origins(module, lowered.origins)
         if fuses:
             module, origins = _fused(module, origins)
-        kernels = _kernel_table(module, origins, lowered.flops)
+        kernels = _kernel_table(module, origins, lowered.tasks)
         module, weights = extract_weights(module, folder / "weights.bin")
         module = backend.schedule_generic(remove_unit_reductions(module))
     emit(options.emit, "3-lowered.relax.py", lambda: _text(module, relax.Function))
@@ -94,7 +95,7 @@ def _to_virtual_machine(module: tvm.IRModule) -> tvm.IRModule:
 
 
 def _kernel_table(
-    module: tvm.IRModule, origins: Origins, own_flops: dict[str, int | None]
+    module: tvm.IRModule, origins: Origins, tasks: dict[str, Task]
 ) -> list[BuiltKernel]:
     calls: dict[str, list[tuple[str, ...]]] = defaultdict(list)
     for _, function in relax_functions(module, dataflow_only=True):
@@ -103,9 +104,9 @@ def _kernel_table(
                 calls[name].append(origins.get(binding.var, ()))
     table = []
     for name, nodes in calls.items():
-        flops = own_flops[name] if name in own_flops else _estimated_flops(module[name])
+        flops = tasks[name].flops if name in tasks else _estimated_flops(module[name])
         total = None if flops is None else flops * len(nodes)
-        origin: Literal["rule", "generic"] = "rule" if name in own_flops else "generic"
+        origin: Literal["rule", "generic"] = "rule" if name in tasks else "generic"
         table.append(BuiltKernel(name, merged(nodes), origin, len(nodes), total))
     return table
 

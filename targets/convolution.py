@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from targets.stages import Parameter
+from targets.stages import Parameter, Precision
 from targets.terms import Size, Value, nominal
 from targets.views import Placement
 
@@ -104,6 +104,7 @@ class ConvTask:
     epilogue: Value
     operands: tuple[Stored, ...]
     result: Stored
+    precision: Precision = "fp32"
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:

@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 from targets.convolution import ConvShape, ConvTask
-from targets.loops import Kernel, passed_symbols
+from targets.loops import Candidate, Kernel, passed_symbols
 from targets.matrix_tasks import AttentionTask, ProductTask
 from targets.provenance import Origins, merged
 from targets.stages import FormulaTask, Parameter
@@ -22,30 +22,31 @@ Task = ConvTask | FormulaTask | ProductTask | AttentionTask
 class KernelLibrary:
     """A target's own kernels, and what the shared planner needs to know about them.
 
-    Every target builds formulas, and the convolutions that it `accepts`.
+    Every target builds formulas, and the convolutions that it `accepts`. Of a task's
+    `candidates`, the first is the one that its rule chose.
     """
 
     accepts: Callable[[ConvShape], bool]
-    build: Callable[[Task], Kernel]
+    candidates: Callable[[Task], Iterable[Candidate]]
     prefers_channels_last: bool
     takes_matrix_products: bool
 
 
 class Kernels:
-    """Our kernels in a module. `flops` is the work of one call of each, where that is static."""
+    """Our kernels in a module. `tasks` has the job of each, by its name."""
 
     def __init__(self, module: tvm.IRModule, library: KernelLibrary) -> None:
         self.builder, self.library = relax.BlockBuilder(module), library
         self.symbols = Symbols(module)
-        self.flops: dict[str, int | None] = {}
+        self.tasks: dict[str, Task] = {}
         self._built: dict[Task, tuple[Kernel, relax.GlobalVar]] = {}
 
     def for_task(self, task: Task) -> tuple[Kernel, relax.GlobalVar]:
         if task not in self._built:
-            kernel = self.library.build(task)
+            kernel = next(iter(self.library.candidates(task))).build()
             name = self.builder.add_func(kernel.function, f"{kernel.name}_{len(self._built)}")
             self._built[task] = kernel, name
-            self.flops[name.name_hint] = task.flops
+            self.tasks[name.name_hint] = task
         return self._built[task]
 
 

@@ -37,6 +37,14 @@ class Kernel:
     pack: Callable[[np.ndarray], np.ndarray] | None = None
 
 
+@dataclass(frozen=True)
+class Candidate:
+    """One way to build a task's kernel. Tuning records refer to it by its name."""
+
+    name: str
+    build: Callable[[], Kernel]
+
+
 class _Task(Protocol):
     @property
     def parameters(self) -> tuple[Parameter, ...]: ...

@@ -15,7 +15,7 @@ from targets.formulas import Formula, formula_of
 from targets.fusion import Fusion, Read, find_fusions
 from targets.graph import Graph, Node, relax_functions, variables_in, with_bindings
 from targets.inlining import Deferred
-from targets.kernel_calls import Calls, KernelLibrary, Kernels
+from targets.kernel_calls import Calls, KernelLibrary, Kernels, Task
 from targets.provenance import Origins
 from targets.siblings import extents_of, merged_fusion, sibling_groups, strides_within
 from targets.stages import Parameter
@@ -26,11 +26,11 @@ from targets.values import Values
 
 @dataclass(frozen=True)
 class Lowered:
-    """`flops` has an entry for each of our kernels: the work of one call, where it is static."""
+    """`tasks` has the job of each of our kernels, by its name."""
 
     module: tvm.IRModule
     origins: Origins
-    flops: dict[str, int | None]
+    tasks: dict[str, Task]
 
 
 def lower_to_kernels(module: tvm.IRModule, origins: Origins, library: KernelLibrary) -> Lowered:
@@ -39,7 +39,7 @@ def lower_to_kernels(module: tvm.IRModule, origins: Origins, library: KernelLibr
         lowering = _Lowering(module, Graph(function), Calls(kernels, origins))
         kernels.builder.update_func(symbol, with_bindings(function, lowering.run()))
     module = relax.transform.DeadCodeElimination()(kernels.builder.get())
-    return Lowered(module, origins, kernels.flops)
+    return Lowered(module, origins, kernels.tasks)
 
 
 class _Lowering:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from targets.stages import Parameter
+from targets.stages import Parameter, Precision
 from targets.terms import Size, Term, Value, make
 
 
@@ -37,6 +37,7 @@ class ProductTask:
     left: Matrix
     right: Matrix
     result: Matrix
+    precision: Precision = "fp32"
 
     @property
     def flops(self) -> int | None:
@@ -69,6 +70,7 @@ class AttentionTask:
     result: Matrix
     score: Value
     weight: Value
+    precision: Precision = "fp32"
 
     @property
     def flops(self) -> int | None:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from targets.cpu.spec import CpuSpec
 from targets.cuda.spec import CudaSpec
+from targets.stages import Precision
 
 TargetSpec = CpuSpec | CudaSpec
 
@@ -16,6 +17,9 @@ class BuildOptions:
     opt_level: int = 3
     winograd: bool = True
     emit: Path | None = None
+    precision: Precision = "fp32"
+    # The model's nodes that a lower precision leaves alone.
+    keep_fp32: tuple[str, ...] = ()
 
     @property
     def fuses(self) -> bool:

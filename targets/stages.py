@@ -4,8 +4,12 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from targets.terms import Shape, Term, Value, axis, stride_along, substituted, walk
+
+# The type in which a kernel multiplies matrices. It always adds in float32.
+Precision = Literal["fp32", "tf32", "fp16"]
 
 
 @dataclass(frozen=True)

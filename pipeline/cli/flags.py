@@ -86,7 +86,17 @@ Scale = Annotated[
 ]
 Mean = Annotated[str, Option(metavar="A[,B,C]", help="Subtracted from a scaled picture.")]
 Std = Annotated[str, Option(metavar="A[,B,C]", help="Divides a scaled picture, after the mean.")]
-Precision = Annotated[str, Option(metavar="fp32", help="fp32 keeps the model's own types.")]
+Precision = Annotated[
+    str,
+    Option(
+        metavar="fp32|tf32|fp16",
+        help="fp32 keeps the model's own types. The others use a GPU's tensor cores.",
+    ),
+]
+KeepFp32 = Annotated[
+    list[str] | None,
+    Option("--keep-fp32", metavar="NODE", help="A node that stays in fp32. Repeat it for more."),
+]
 OptLevel = Annotated[
     int,
     Option(

@@ -40,6 +40,7 @@ def compile_command(
     opset: flags.Opset = None,
     no_constant_folding: flags.NoConstantFolding = False,
     precision: flags.Precision = "fp32",
+    keep_fp32: flags.KeepFp32 = None,
     opt_level: flags.OptLevel = 3,
     no_winograd: flags.NoWinograd = False,
     emit: flags.Emit = None,
@@ -70,6 +71,7 @@ def compile_command(
     ):
         compiled = pipeline.compile(
             source, target=target, precision=precision, opt_level=opt_level,
+            keep_fp32=keep_fp32 or (),
             winograd=not no_winograd, emulation_limit=emulation_limit, device=device,
             threads=threads, emit=emit, report=report, verify=not no_verify, progress=progress,
             **source_options(given),

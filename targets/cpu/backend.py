@@ -15,7 +15,7 @@ from targets.cpu.products import attention_kernel, product_kernel
 from targets.cpu.spec import CpuSpec
 from targets.cpu.winograd import plan_winograd, winograd_kernel
 from targets.kernel_calls import KernelLibrary, Task
-from targets.loops import PROCEDURE, Kernel
+from targets.loops import PROCEDURE, Candidate, Kernel
 from targets.matrix_tasks import AttentionTask, ProductTask
 from targets.products import BuildOptions, BuiltKernel
 from targets.stages import FormulaTask
@@ -33,7 +33,7 @@ class CpuBackend:
         self.tvm_target = llvm_target(cpu)
         self.kernels = KernelLibrary(
             accepts=lambda shape: True,
-            build=self._kernel,
+            candidates=lambda task: [Candidate("rule", lambda: self._kernel(task))],
             prefers_channels_last=True,
             takes_matrix_products=True,
         )

@@ -21,7 +21,7 @@ from targets.cuda.tiling import choose_tiling
 from targets.emitting import emit
 from targets.intrinsics import CUDA_DEFINITIONS
 from targets.kernel_calls import KernelLibrary, Task
-from targets.loops import Kernel
+from targets.loops import Candidate, Kernel
 from targets.products import BuildOptions, BuiltKernel
 from targets.stages import FormulaTask
 
@@ -40,7 +40,7 @@ class CudaBackend:
         self.tvm_target = tvm.target.Target(device, host=host)
         self.kernels = KernelLibrary(
             accepts=self._accepts,
-            build=self._kernel,
+            candidates=lambda task: [Candidate("rule", lambda: self._kernel(task))],
             prefers_channels_last=False,
             takes_matrix_products=False,
         )

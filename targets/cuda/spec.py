@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 # CUDA 13 dropped everything before Turing.
 OLDEST_ARCHITECTURE = 75
+FIRST_WITH_TF32 = 80
 KNOWN_ARCHITECTURES = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
 
 

@@ -139,11 +139,11 @@ def test_a_process_whose_source_was_edited_neither_takes_nor_keeps_builds(builds
 
 @pytest.fixture
 def key_of(tmp_path_factory):
-    def key(model=None, shapes=None, custom_ops=None, options=OPTIONS, precision="fp32", **others):
+    def key(model=None, shapes=None, custom_ops=None, options=OPTIONS, **others):
         request = make_request(tmp_path_factory.mktemp("key"), shapes, None, None, opset=None)
         prepared = prepare(model or scaling(), None, request, custom_ops, None, silent)
         expressions = pack_expressions(prepared.definitions)
-        return keys.build_key(prepared, expressions, options, precision, **others)
+        return keys.build_key(prepared, expressions, options, **others)
 
     return key
 
@@ -159,7 +159,7 @@ def test_whatever_shapes_a_build_changes_its_key(key_of):
     larger_l2 = dataclasses.replace(OPTIONS.target, l2_bytes=2**21)
     variants = [
         {}, {"model": scaling(3)}, {"model": scaling(body="y = Add(x, w)")},
-        {"shapes": {"x": (512,)}}, {"precision": "fp16"}, {"tuning_records": b"tiles"},
+        {"shapes": {"x": (512,)}}, {"options": dataclasses.replace(OPTIONS, precision="fp16")}, {"tuning_records": b"tiles"},
         {"options": dataclasses.replace(OPTIONS, opt_level=2)},
         {"options": dataclasses.replace(OPTIONS, winograd=False)},
         {"options": BuildOptions(CPU_LEVELS["x86-64-v2"])}, {"options": BuildOptions(larger_l2)},

@@ -1,0 +1,67 @@
+"""From the user's options to those of a build, or to an error that says why they do not go."""
+
+import os
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+
+from frontends.naming import unknown_name
+from frontends.traversal import all_nodes
+from pipeline.errors import UsageError
+from pipeline.target_names import resolve_target
+from targets.cuda.spec import FIRST_WITH_TF32, CudaSpec
+from targets.products import BuildOptions
+from targets.stages import Precision
+
+
+def build_options(
+    target: str,
+    gpu_index: int | None = None,
+    precision: str = "fp32",
+    keep_fp32: Sequence[str] = (),
+    opt_level: int = 3,
+    winograd: bool = True,
+    emit: str | os.PathLike[str] | None = None,
+) -> BuildOptions:
+    if precision not in typing.get_args(Precision):
+        raise UsageError(f'unknown precision "{precision}".\nUse fp32, tf32 or fp16.')
+    if not isinstance(opt_level, int) or opt_level not in range(4):
+        raise UsageError(f"{opt_level!r} is not an optimisation level.\nUse 0, 1, 2 or 3.")
+    options = BuildOptions(
+        resolve_target(target, gpu_index),
+        opt_level,
+        winograd,
+        None if emit is None else Path(emit).absolute(),
+        typing.cast(Precision, precision),
+        (keep_fp32,) if isinstance(keep_fp32, str) else tuple(dict.fromkeys(keep_fp32)),
+    )
+    if precision != "fp32":
+        _check_lower_precision(options)
+    return options
+
+
+def _check_lower_precision(options: BuildOptions) -> None:
+    target, precision = options.target, options.precision
+    if not isinstance(target, CudaSpec):
+        raise UsageError(
+            f"{target.label} has no {precision} mode.\nUse --precision fp32, or --target cuda."
+        )
+    if precision == "tf32" and target.architectures[0] < FIRST_WITH_TF32:
+        raise UsageError(
+            f"sm_{target.architectures[0]} has no tf32 mode, which came with sm_{FIRST_WITH_TF32}."
+            "\nUse --precision fp16 or fp32, or a later GPU."
+        )
+    if not options.uses_own_kernels:
+        raise UsageError(
+            f"--opt-level {options.opt_level} has no {precision} mode.\n"
+            "Use --opt-level 2 or 3, or --precision fp32."
+        )
+
+
+def check_kept_nodes(options: BuildOptions, model: onnx.ModelProto) -> None:
+    names = [node.name for node in all_nodes(model.graph)] if options.keep_fp32 else []
+    for name in options.keep_fp32:
+        if name not in names:
+            raise unknown_name("node", name, names)
