@@ -146,6 +146,9 @@ def convert(op: Decoded) -> str:
     if len(op.kinds) != 2:
         raise op.unknown()
     target, source = op.kinds
+    if (target, source) == ("tf32", "f32"):
+        op.require("rna")
+        return op.result(f"round_to_tf32({op.sources(1)[0]})", target)
     flush = op.take("ftz") is not None
     # A packed result takes its upper half first.
     operands = op.sources(2 if target.endswith("x2") else 1)[::-1]

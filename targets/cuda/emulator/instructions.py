@@ -10,6 +10,7 @@ from targets.cuda.emulator.float_instructions import (
     set_value,
 )
 from targets.cuda.emulator.integer_instructions import INTEGER_TRANSLATORS, move
+from targets.cuda.emulator.matrix_instructions import MATRIX_TRANSLATORS
 from targets.cuda.emulator.memory_instructions import MEMORY_TRANSLATORS
 from targets.cuda.emulator.operands import Decoded, elements, identifier, is_float, read, write
 from targets.cuda.emulator.ptx import Instruction
@@ -45,12 +46,22 @@ def _call(op: Decoded) -> str:
 def _barrier(op: Decoded) -> str:
     op.take("cta")
     op.take("aligned")
+    if op.take("red"):
+        return _reducing_barrier(op)
     op.require("sync")
     if op.take("warp"):
         return f"emulator_sync_warp({read(op.operands[0], 'u32')});"
     if op.operands != ("0",):
         raise op.unknown()
     return "emulator_sync_block();"
+
+
+def _reducing_barrier(op: Decoded) -> str:
+    if len(op.operands) != 3 or op.operands[1] != "0":
+        raise op.unknown()
+    outcomes = {"popc": "votes.yes", "or": "votes.yes!=0", "and": "votes.no==0"}
+    outcome = op.result(outcomes[op.require(*outcomes)])
+    return f"Votes votes=emulator_poll_block({read(op.operands[2], 'pred')});{outcome}"
 
 
 def _shuffle(op: Decoded) -> str:
@@ -75,6 +86,7 @@ def _select(op: Decoded) -> str:
 
 
 _FOR_ANY_TYPE: dict[str, Callable[[Decoded], str]] = {
+    **MATRIX_TRANSLATORS,
     **MEMORY_TRANSLATORS,
     "activemask": lambda op: op.result("emulator_active_lanes(__COUNTER__)"),
     "bar": _barrier,

@@ -3,12 +3,21 @@
 import re
 from collections.abc import Callable
 
-from targets.cuda.emulator.operands import Decoded, bits_of, cpp_type, elements, read, write
+from targets.cuda.emulator.operands import (
+    Decoded,
+    bits_of,
+    cpp_type,
+    elements,
+    read,
+    value_of,
+    write,
+)
 
 _SPACES = ("global", "shared", "shared::cta", "local", "param", "const")
 # Cache hints and memory orders: every access here goes straight to the one memory.
 _HINT = re.compile(
-    r"nc|ca|cg|cs|lu|cv|wb|wt|volatile|weak|relaxed|cta|gpu|sys|L[12]::(evict\w+|no_allocate|\d+B)"
+    r"nc|ca|cg|cs|lu|cv|wb|wt|volatile|weak|relaxed|acquire|release|cta|gpu|sys"
+    r"|L[12]::(evict\w+|no_allocate|\d+B)"
 )
 _ATOMICS = {
     "add": "old+a", "and": "old&a", "or": "old|a", "xor": "old^a", "exch": "a",
@@ -56,12 +65,30 @@ def _atomic(op: Decoded) -> str:
     if "f16" in op.kind:
         raise op.unknown()
     address, *operands = op.operands[op.name == "atom" :]
-    op.take("acquire", "release", "acq_rel")
+    op.take("acq_rel")
     update, kind = _ATOMICS[op.require(*_ATOMICS)], op.kind
     names = "".join(f"{kind} {n}={read(o, kind)};" for n, o in zip("ab", operands, strict=False))
     pointer = _pointer(op, address, bits_of(kind) // 8, "Atomic")
     call = f"update<{kind}>({pointer},[=]({kind} old)->{kind}{{return {update};}})"
     return names + (op.result(call) if op.name == "atom" else f"{call};")
+
+
+def _copy_asynchronously(op: Decoded) -> str:
+    op.require("async")
+    if op.take("commit_group"):
+        return "emulator_commit_copies();"
+    if op.take("wait_all"):
+        return "emulator_commit_copies();emulator_await_copies(0);"
+    if op.take("wait_group"):
+        return f"emulator_await_copies({read(op.operands[0], 'u32')});"
+    op.require("global")
+    if _space(op) != "shared" or len(op.operands) not in (3, 4):
+        raise op.unknown()
+    target, source = (read(operand.strip("[]"), "u64") for operand in op.operands[:2])
+    size = taken = read(op.operands[2], "u32")
+    if len(op.operands) == 4:
+        taken = f"source_bytes({size},{value_of(op.operands[3])})"
+    return f"emulator_copy_async({target},{source},{size},{taken});"
 
 
 def _convert_address(op: Decoded) -> str:
@@ -71,7 +98,7 @@ def _convert_address(op: Decoded) -> str:
 
 
 def _fence(op: Decoded) -> str:
-    op.take("sc", "acq_rel")
+    op.take("sc", "acq_rel", "acquire", "release")
     op.require("cta", "gl", "gpu", "sys")
     return "__atomic_thread_fence(__ATOMIC_SEQ_CST);"
 
@@ -81,6 +108,7 @@ MEMORY_TRANSLATORS: dict[str, Callable[[Decoded], str]] = {
     "st": _store,
     "atom": _atomic,
     "red": _atomic,
+    "cp": _copy_asynchronously,
     "cvta": _convert_address,
     "membar": _fence,
     "fence": _fence,

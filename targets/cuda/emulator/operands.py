@@ -6,10 +6,10 @@ from collections import Counter
 from pipeline.errors import EmulatorError
 from targets.cuda.emulator.ptx import Instruction
 
-_TYPE = re.compile(r"[usb](8|16|32|64)|f(32|64)|b?f16(x2)?|pred")
+_TYPE = re.compile(r"[usb](8|16|32|64)|f(32|64)|tf32|b?f16(x2)?|pred")
 _SPECIAL = re.compile(r"%(n?tid|n?ctaid)\.([xyz])|%(laneid|warpid)")
 # The C++ type that holds the bits of the PTX types that C++ lacks.
-_CARRIERS = {"f16": "u16", "bf16": "u16", "f16x2": "u32", "bf16x2": "u32"}
+_CARRIERS = {"f16": "u16", "bf16": "u16", "f16x2": "u32", "bf16x2": "u32", "tf32": "u32"}
 
 
 def cpp_type(kind: str) -> str:
@@ -61,6 +61,11 @@ def read(operand: str, kind: str) -> str:
     if plus:
         return f"{carrier}({read(base, 'u64')}+{read(offset, 'u64')})"
     return f"as<{carrier}>({identifier(operand)})"
+
+
+def value_of(operand: str) -> str:
+    """The operand in the type that its register was declared with."""
+    return identifier(operand) if integer(operand) is None else read(operand, "u32")
 
 
 def write(operand: str, kind: str, value: str) -> str:

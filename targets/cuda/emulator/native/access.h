@@ -27,6 +27,12 @@ INLINE T load(const char* pointer, int index) {
   return value;
 }
 
+// The last operand of `cp.async` is a count of bytes, or a predicate that says to read none.
+INLINE u32 source_bytes(u32 size, pred ignore) { return ignore ? 0 : size; }
+INLINE u32 source_bytes(u32, u32 count) { return count; }
+INLINE u32 source_bytes(u32, s32 count) { return count; }
+INLINE u32 source_bytes(u32, f32 count) { return as<u32>(count); }
+
 // Returns the old value. Blocks run on several cores, so this has to be a real atomic.
 template <class T, class Function>
 INLINE T update(char* pointer, Function next) {

@@ -14,6 +14,7 @@
 #include "fiber.h"
 #include "kernel.h"
 #include "race_detector.h"
+#include "tensor_cores.h"
 
 struct Launch {
   const Kernel* kernel;
@@ -91,6 +92,7 @@ class BlockRunner {
       }
       // As on a GPU, a thread that has exited counts as having arrived.
       waiting = false;
+      poll_result_ = poll_, poll_ = {};
       for (Fiber& fiber : fibers_) {
         if (fiber.state == State::kAtBlockBarrier) fiber.state = State::kReady, waiting = true;
       }
@@ -101,6 +103,71 @@ class BlockRunner {
   // The rest is called from inside a fiber.
 
   void SyncBlock() { Suspend(State::kAtBlockBarrier); }
+
+  Votes PollBlock(bool vote) {
+    (vote ? poll_.yes : poll_.no)++;
+    SyncBlock();
+    return poll_result_;
+  }
+
+  void Multiply(Mma shape, u32* registers) {
+    const u32 lane = current_->thread.laneid;
+    for (int i = 0; i < 10; i++) factors_[i][lane] = registers[i];
+    if (MeetWholeWarp(0)) {
+      MultiplyMatrices(shape, factors_);
+      memcpy(product_, factors_, sizeof product_);
+    }
+    for (int i = 0; i < 4; i++) registers[i] = product_[i][lane];
+  }
+
+  // Lane 8 * matrix + row names a row of 16 bytes, and each lane gets two elements of each matrix.
+  void LoadMatrices(u32 address, u32 count, bool transposed, u32* registers) {
+    const u32 lane = current_->thread.laneid, group = lane / 4, member = lane % 4;
+    if (launch_.checked && lane < 8 * count && address % 16)
+      Fault("misaligned shared read of 16 bytes");
+    MeetWholeWarp(address);
+    for (u32 matrix = 0; matrix < count; matrix++) {
+      const u32* rows = exchange_.values + 8 * matrix;
+      if (launch_.checked) CheckShared(rows[group] + 4 * member, 4, Access::kRead, nullptr);
+      u16 pair[2];
+      for (u32 i = 0; i < 2; i++) {
+        const u32 at =
+            transposed ? rows[2 * member + i] + 2 * group : rows[group] + 4 * member + 2 * i;
+        memcpy(pair + i, shared_.start() + at, 2);
+      }
+      memcpy(registers + matrix, pair, 4);
+    }
+  }
+
+  // The target reads as NaN until the wait that covers this copy.
+  void CopyAsync(u32 target, u64 source, u32 size, u32 source_size) {
+    if (source_size > size) Fault("cp.async reads %u bytes to fill %u", source_size, size);
+    if (launch_.checked) {
+      if (source_size && source % size) Fault("misaligned global read of %u bytes", size);
+      if (source_size) CheckBounds(source, source_size, Access::kRead);
+      CheckShared(target, size, Access::kWrite, nullptr);
+      SetInFlight(target, size, true);
+    }
+    Copy& copy = current_->copies.emplace_back(Copy{target, size, current_->groups, {}});
+    if (source_size) memcpy(copy.data, reinterpret_cast<char*>(source), source_size);
+    memset(shared_.start() + target, kUnwritten, size);
+    counts.global_read += source_size, counts.shared_written += size;
+  }
+
+  void CommitCopies() { current_->groups++; }
+
+  void AwaitCopies(u32 groups_left) {
+    std::vector<Copy>& copies = current_->copies;
+    auto copy = copies.begin();
+    for (; copy != copies.end() && copy->group + groups_left < current_->groups; ++copy) {
+      if (launch_.checked) {
+        SetInFlight(copy->target, copy->size, false);
+        CheckShared(copy->target, copy->size, Access::kWrite, nullptr);
+      }
+      memcpy(shared_.start() + copy->target, copy->data, copy->size);
+    }
+    copies.erase(copies.begin(), copy);
+  }
 
   void SyncWarp(u32 mask) { Meet(State::kAtWarpBarrier, mask, 0); }
 
@@ -132,6 +199,10 @@ class BlockRunner {
 
   void CheckGlobal(u64 address, u32 size, Access access) {
     if (address % size) Fault("misaligned global %s of %u bytes", Verb(access), size);
+    CheckBounds(address, size, access);
+  }
+
+  void CheckBounds(u64 address, u32 size, Access access) {
     if (address - recent_.start >= recent_.size) recent_ = FindGlobal(address);
     if (recent_.size == 0 || address - recent_.start + size > recent_.size) {
       Fault("global %s of %u bytes is out of bounds", Verb(access), size);
@@ -148,12 +219,17 @@ class BlockRunner {
     const u32 thread = Index(*current_), cell_bytes = 1u << cell_shift_;
     for (u32 at = 0; at < size; at += cell_bytes) {
       const size_t cell = first_cells_[slot] + ((offset + at) >> cell_shift_);
+      if (races_.IsInFlight(cell)) {
+        Fault("shared memory race: no wait between a cp.async and this %s of byte %u", Verb(access),
+              offset + at);
+      }
       const int other =
           access == Access::kRead
               ? races_.Read(cell, thread)
               : races_.Write(cell, thread,
-                             memcmp(shared_.start() + address + at,
-                                    static_cast<const char*>(new_value) + at, cell_bytes) != 0);
+                             !new_value ||
+                                 memcmp(shared_.start() + address + at,
+                                        static_cast<const char*>(new_value) + at, cell_bytes) != 0);
       if (other != RaceDetector::kNone) {
         Fault("shared memory race: no barrier between thread %d and this %s of byte %u", other,
               Verb(access), offset + at);
@@ -184,12 +260,19 @@ class BlockRunner {
     kDone
   };
 
+  struct Copy {
+    u32 target, size, group;
+    char data[16];
+  };
+
   struct Fiber {
     Thread thread;
     State state;
     char* stack_top;
     void* stack_pointer;
     u32 mask, offer;
+    std::vector<Copy> copies;
+    u32 groups;
   };
 
   // Not a power of two, so that the stacks fall into different cache sets.
@@ -215,10 +298,26 @@ class BlockRunner {
       fibers_[i].thread = {index,  extent, block_index,     launch_.grid,
                            i % 32, i / 32, shared_.start(), &counts};
       fibers_[i].state = State::kNew;
+      fibers_[i].copies.clear();
+      fibers_[i].groups = 0;
       if (++index.x == extent.x) index.x = 0, index.y++;
       if (index.y == extent.y) index.y = 0, index.z++;
     }
     stacks_in_use_ = 0;
+    races_.StartBlock();
+  }
+
+  void SetInFlight(u32 address, u32 size, bool flying) {
+    const u32 slot = address >> kSlotBits, offset = address - (slot << kSlotBits);
+    for (u32 at = 0; at < size; at += 1u << cell_shift_)
+      races_.SetInFlight(first_cells_[slot] + ((offset + at) >> cell_shift_), flying);
+  }
+
+  // True in the lane that goes on first.
+  bool MeetWholeWarp(u32 offer) {
+    Meet(State::kAtExchange, ~0u, offer);
+    if (exchange_.lanes != ~0u) Fault("a matrix instruction needs all 32 threads of its warp");
+    return current_->thread.laneid == 0;
   }
 
   void Resume(Fiber& fiber) {
@@ -336,4 +435,6 @@ class BlockRunner {
   RaceDetector races_;
   Range recent_{};
   Exchange exchange_{};
+  Votes poll_{}, poll_result_{};
+  Row factors_[10], product_[4];
 };

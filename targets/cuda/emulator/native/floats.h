@@ -60,6 +60,9 @@ INLINE T flush_below(T a, T smallest) {
 INLINE f32 flush_subnormal(f32 a) { return flush_below(a, __FLT_MIN__); }
 INLINE f64 flush_subnormal(f64 a) { return flush_below(a, __DBL_MIN__); }
 
+// To nearest, with ties away from zero.
+INLINE u32 round_to_tf32(f32 a) { return (a != a ? 0x7fffffff : as<u32>(a) + 0x1000) & ~0x1fffu; }
+
 INLINE f64 power_of_two(int exponent) { return same_bits<f64>(u64(exponent + 1023) << 52); }
 
 template <int kFractionBits>

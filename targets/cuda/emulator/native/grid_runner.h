@@ -56,6 +56,16 @@ class GridRunner {
 };
 
 extern "C" {
+void emulator_mma(Mma shape, u32* registers) { BlockRunner::active->Multiply(shape, registers); }
+void emulator_load_matrices(u32 address, u32 count, bool transposed, u32* registers) {
+  BlockRunner::active->LoadMatrices(address, count, transposed, registers);
+}
+void emulator_copy_async(u32 target, u64 source, u32 size, u32 source_size) {
+  BlockRunner::active->CopyAsync(target, source, size, source_size);
+}
+void emulator_commit_copies() { BlockRunner::active->CommitCopies(); }
+void emulator_await_copies(u32 groups_left) { BlockRunner::active->AwaitCopies(groups_left); }
+Votes emulator_poll_block(bool vote) { return BlockRunner::active->PollBlock(vote); }
 void emulator_sync_block() { BlockRunner::active->SyncBlock(); }
 void emulator_sync_warp(u32 mask) { BlockRunner::active->SyncWarp(mask); }
 const Exchange* emulator_exchange(u32 mask, u32 value) {

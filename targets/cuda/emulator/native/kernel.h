@@ -53,7 +53,19 @@ struct Exchange {
   u32 lanes;
 };
 
+struct Votes {
+  u32 yes, no;
+};
+
+enum class Mma { kHalfK16, kHalfK8, kTf32K8 };
+
 extern "C" {
+void emulator_mma(Mma shape, u32* registers);
+void emulator_load_matrices(u32 address, u32 count, bool transposed, u32* registers);
+void emulator_copy_async(u32 target, u64 source, u32 size, u32 source_size);
+void emulator_commit_copies();
+void emulator_await_copies(u32 groups_left);
+Votes emulator_poll_block(bool vote);
 void emulator_sync_block();
 void emulator_sync_warp(u32 mask);
 const Exchange* emulator_exchange(u32 mask, u32 value);

@@ -39,12 +39,18 @@ class RaceDetector {
     return kNone;
   }
 
+  // From its issue to its wait, an asynchronous copy may write at any time.
+  void StartBlock() { block_started_ = ++now_; }
+  void SetInFlight(size_t index, bool flying) { cells_[index].copy_issued = flying ? now_ : 0; }
+  bool IsInFlight(size_t index) const { return cells_[index].copy_issued >= block_started_; }
+
  private:
   struct Visit {
     u32 time, thread;
   };
   struct Cell {
     Visit writer, block_reader, warp_reader;
+    u32 copy_issued;
   };
 
   bool Races(Visit earlier, u32 thread) const {
@@ -53,5 +59,5 @@ class RaceDetector {
   }
 
   std::vector<Cell> cells_;
-  u32 now_ = 1, block_since_ = 1;
+  u32 now_ = 1, block_since_ = 1, block_started_ = 1;
 };

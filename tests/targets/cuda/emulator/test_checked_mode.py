@@ -62,7 +62,7 @@ def test_unwritten_shared_memory_reads_as_nan():
     [
         ("frobnicate.b32 %r0, %r1;", "frobnicate.b32"),
         ("add.sideways.f32 %r0, %r1, %r2;", "add.sideways.f32"),
-        ("cp.async.ca.shared.global [%r0], [%p], 4;", "cp.async.ca.shared.global"),
+        ("cp.async.bulk.commit_group;", "cp.async.bulk.commit_group"),
         ("mov.u32 %r0, %smid;", "%smid"),
     ],
 )
