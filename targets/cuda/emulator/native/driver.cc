@@ -137,13 +137,8 @@ const char* emulator_take_counts() {
   static std::string text;
   const std::lock_guard lock(state.mutex);
   text.clear();
-  for (const auto& [name, launches, c] : state.tallies) {
-    text += name;
-    for (u64 n :
-         {launches, c.operations, c.global_read, c.global_written, c.shared_read, c.shared_written})
-      text += " " + std::to_string(n);
-    text += "\n";
-  }
+  for (const auto& [name, launches, counts] : state.tallies)
+    text += name + " " + std::to_string(launches) + Listed(counts) + "\n";
   state.tallies.clear();
   return text.c_str();
 }

@@ -9,6 +9,13 @@
 
 #include "block_runner.h"
 
+inline std::string Listed(const Counts& c) {
+  std::string text;
+  for (u64 n : {c.operations, c.global_read, c.global_written, c.shared_read, c.shared_written})
+    text += " " + std::to_string(n);
+  return text;
+}
+
 class GridRunner {
  public:
   // Adds to `total`. Returns the first fault, or an empty string.
