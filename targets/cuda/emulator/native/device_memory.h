@@ -1,10 +1,12 @@
-// Global memory. Each allocation is a mapping of its own, between inaccessible gaps.
+// Global memory and pinned host memory. Each allocation is a mapping of its own, between
+// inaccessible gaps.
 #pragma once
 
 #include <sys/mman.h>
 
 #include <cstring>
 #include <map>
+#include <set>
 
 #include "kernel.h"
 
@@ -13,6 +15,9 @@ constexpr int kUnwritten = 0xff;
 
 class DeviceMemory {
  public:
+  // Takes the place of a device's number.
+  static constexpr int kPinnedHost = -1;
+
   // Null when the device, or the host, is out of memory.
   void* Allocate(int device, size_t size, size_t capacity) {
     if (size > capacity - used_[device]) return nullptr;
@@ -23,14 +28,17 @@ class DeviceMemory {
       munmap(mapping, size + 2 * kGap);
       return nullptr;
     }
-    allocations_[reinterpret_cast<u64>(start)] = {size, device};
+    allocations_[reinterpret_cast<u64>(start)] = {size, device, ++last_number_};
+    live_numbers_.insert(last_number_);
     used_[device] += size;
     return memset(start, kUnwritten, size);
   }
 
-  bool Free(void* start) {
+  bool Free(void* start, bool is_pinned) {
     const auto found = allocations_.find(reinterpret_cast<u64>(start));
-    if (found == allocations_.end()) return false;
+    if (found == allocations_.end() || (found->second.device == kPinnedHost) != is_pinned)
+      return false;
+    live_numbers_.erase(found->second.number);
     munmap(static_cast<char*>(start) - kGap, found->second.size + 2 * kGap);
     used_[found->second.device] -= found->second.size;
     allocations_.erase(found);
@@ -46,6 +54,14 @@ class DeviceMemory {
     return {found->first, found->second.size};
   }
 
+  // Addresses come back after they are freed, so each allocation has a number. 0 is none.
+  u64 NumberOf(int device, u64 address) const {
+    const Range range = Find(device, address);
+    return range.size ? allocations_.at(range.start).number : 0;
+  }
+
+  bool IsLive(u64 number) const { return live_numbers_.count(number); }
+
   size_t Used(int device) { return used_[device]; }
 
  private:
@@ -53,7 +69,10 @@ class DeviceMemory {
   struct Allocation {
     size_t size;
     int device;
+    u64 number;
   };
   std::map<u64, Allocation> allocations_;
   std::map<int, size_t> used_;
+  std::set<u64> live_numbers_;
+  u64 last_number_ = 0;
 };

@@ -1,12 +1,14 @@
-// The CUDA driver and runtime calls that TVM and our own runtime make. Work is done at once, in the
-// order of the calls, so streams and events have nothing to wait for.
+// The CUDA driver and runtime calls that TVM and our own runtime make. Launches and copies wait in
+// their streams (see streams.h), so a kernel's fault is reported by a later call, as on a GPU.
 
 #include <mutex>
 #include <numeric>
 
 #include "device_memory.h"
 #include "grid_runner.h"
+#include "kernel_arguments.h"
 #include "module_loader.h"
+#include "streams.h"
 
 namespace {
 
@@ -19,8 +21,14 @@ enum Status {
   kNoDevice = 100,
   kInvalidDevice = 101,
   kNoBinaryForGpu = 209,
+  kInvalidHandle = 400,
+  kIllegalState = 401,
   kNotFound = 500,
   kLaunchFailed = 719,
+  kCaptureUnsupported = 900,
+  kCaptureInvalidated = 901,
+  kCaptureImplicit = 906,
+  kCaptureWrongThread = 908,
 };
 
 constexpr u32 kSharedPerBlock = 48 << 10;
@@ -58,23 +66,34 @@ struct State {
   DeviceMemory memory;
   GridRunner runner;
   std::vector<Tally> tallies;
+  Scheduler scheduler;
+  Handles<Event> events;
+  Handles<Graph> graphs, executable_graphs;
+  std::map<const Function*, std::vector<size_t>> parameter_sizes;
+  // A kernel's fault that no call has reported yet. Until one does, no work is done.
+  std::string fault;
+  std::map<std::string, u64> calls;
 };
 
 // Never destroyed: TVM frees device memory from its own static destructors.
 State& state = *new State;
 const Settings& settings = state.settings;
 thread_local int current_device = 0;
+thread_local int last_error = kSuccess;
 thread_local char last_fault[1024];
 
 struct LaunchConfig {
   Dim3 grid, block;
   u32 dynamic_shared;
+  u64 stream;
 };
 
-int Fail(const std::string& message) {
+int Fail(const std::string& message, Status status = kLaunchFailed) {
   snprintf(last_fault, sizeof last_fault, "PTX emulator: %s", message.c_str());
-  return kLaunchFailed;
+  return last_error = status;
 }
+
+int ReportFault() { return state.fault.empty() ? kSuccess : Fail(std::exchange(state.fault, "")); }
 
 const char* Describe(int status, bool as_name) {
   switch (status) {
@@ -119,13 +138,103 @@ Tally& TallyOf(const std::string& name) {
   return state.tallies.emplace_back(Tally{name, 0, {}});
 }
 
-bool IsAllocated(const void* start, size_t size) {
+// The number of the allocation on `device` that holds all of these bytes, or 0.
+u64 Holder(int device, const void* start, size_t size) {
   const u64 address = reinterpret_cast<u64>(start);
+  const Range range = state.memory.Find(device, address);
+  return address - range.start + size <= range.size ? state.memory.NumberOf(device, address) : 0;
+}
+
+u64 HolderOnAnyDevice(const void* start, size_t size) {
   for (int device = 0; device < settings.devices; device++) {
-    const Range range = state.memory.Find(device, address);
-    if (range.size && address - range.start + size <= range.size) return true;
+    if (const u64 number = Holder(device, start, size)) return number;
   }
-  return size == 0;
+  return 0;
+}
+
+// For a call that a graph would not repeat, such as an allocation.
+int CheckSafeForCaptures(const std::string& call) {
+  const bool broke = state.scheduler.BreakCaptures([](const Stream& stream) {
+    const Capture& capture = *stream.capture;
+    return capture.thread == std::this_thread::get_id() ? capture.mode != CaptureMode::kRelaxed
+                                                        : capture.mode == CaptureMode::kGlobal;
+  });
+  return broke ? Fail(call + " during a capture", kCaptureUnsupported) : kSuccess;
+}
+
+// Gives `action` the stream, under the lock. `refused` names a call that cannot be captured.
+template <typename Action>
+int OnStream(u64 handle, const char* refused, Action action) {
+  const std::lock_guard lock(state.mutex);
+  Stream* stream = state.scheduler.Find(handle, current_device);
+  if (!stream) return Fail("no such stream on the current device", kInvalidHandle);
+  for (Stream* peer : state.scheduler.BlockingPeers(*stream)) {
+    if (!peer->capture) continue;
+    peer->capture->is_valid = false;
+    return Fail("the legacy stream was used during a blocking stream's capture", kCaptureImplicit);
+  }
+  if (stream->capture && !stream->capture->is_valid) {
+    return Fail("an earlier call broke the capture", kCaptureInvalidated);
+  }
+  if (stream->capture && refused) {
+    stream->capture->is_valid = false;
+    return Fail(std::string(refused) + " cannot be captured", kCaptureUnsupported);
+  }
+  return action(*stream);
+}
+
+std::function<void()> UnlessFaulted(std::vector<Operation> operations) {
+  return [operations = std::move(operations)] {
+    for (const Operation& operation : operations) {
+      for (u64 number : operation.allocations) {
+        if (state.fault.empty() && !state.memory.IsLive(number))
+          state.fault = "a graph uses memory that has been freed";
+      }
+      if (state.fault.empty()) operation.run();
+    }
+  };
+}
+
+// The checked mode does all work at once, so that a fault is reported by the call that caused it.
+int Issued(const std::shared_ptr<Work>& work, bool is_blocking = false) {
+  if (is_blocking || settings.checked) Scheduler::Finish(work);
+  return ReportFault();
+}
+
+int Submit(Stream& stream, Operation operation, const char* counted_as, bool is_blocking = false) {
+  if (stream.capture) return stream.capture->graph.operations.push_back(operation), kSuccess;
+  state.calls[counted_as]++;
+  return Issued(state.scheduler.Enqueue(stream, UnlessFaulted({operation})), is_blocking);
+}
+
+int Allocate(void** pointer, size_t size, int device, size_t capacity, const char* counted_as) {
+  const std::lock_guard lock(state.mutex);
+  if (const int status = CheckSafeForCaptures("an allocation")) return status;
+  state.calls[counted_as]++;
+  *pointer = size ? state.memory.Allocate(device, size, capacity) : nullptr;
+  return *pointer || size == 0 ? kSuccess : last_error = kOutOfMemory;
+}
+
+// It waits for all work. A fault is left for the next call, since TVM frees from destructors.
+int Free(void* pointer, bool is_pinned) {
+  const std::lock_guard lock(state.mutex);
+  if (const int status = CheckSafeForCaptures("freeing memory")) return status;
+  if (!pointer) return kSuccess;
+  state.calls["frees"]++;
+  state.scheduler.FinishAll();
+  return state.memory.Free(pointer, is_pinned) ? kSuccess : kInvalidValue;
+}
+
+template <typename Object>
+int Create(Handles<Object>& handles, u64* handle, Object object) {
+  const std::lock_guard lock(state.mutex);
+  return *handle = handles.Add(std::move(object)), kSuccess;
+}
+
+template <typename Object>
+int Destroy(Handles<Object>& handles, u64 handle) {
+  const std::lock_guard lock(state.mutex);
+  return handles.live.erase(handle) ? kSuccess : Fail("no such handle to destroy", kInvalidHandle);
 }
 
 }  // namespace
@@ -140,6 +249,19 @@ const char* emulator_take_counts() {
   for (const auto& [name, launches, counts] : state.tallies)
     text += name + " " + std::to_string(launches) + Listed(counts) + "\n";
   state.tallies.clear();
+  return text.c_str();
+}
+
+// Names and numbers: the calls since the last time, and what is still held. See driver_calls.py.
+const char* emulator_take_calls() {
+  static std::string text;
+  const std::lock_guard lock(state.mutex);
+  state.calls["live_handles"] = state.scheduler.streams.live.size() + state.events.live.size() +
+                                state.graphs.live.size() + state.executable_graphs.live.size();
+  state.calls["live_pinned_bytes"] = state.memory.Used(DeviceMemory::kPinnedHost);
+  text.clear();
+  for (const auto& [name, count] : state.calls) text += name + " " + std::to_string(count) + "\n";
+  state.calls.clear();
   return text.c_str();
 }
 
@@ -209,20 +331,13 @@ int cudaDeviceGetAttribute(int* value, int attribute, int device) {
 // Memory.
 
 int cudaMalloc(void** pointer, size_t size) {
-  const std::lock_guard lock(state.mutex);
-  *pointer = size ? state.memory.Allocate(current_device, size, settings.memory_bytes) : nullptr;
-  return *pointer || size == 0 ? kSuccess : kOutOfMemory;
+  return Allocate(pointer, size, current_device, settings.memory_bytes, "allocations");
 }
-
-int cudaFree(void* pointer) {
-  const std::lock_guard lock(state.mutex);
-  return !pointer || state.memory.Free(pointer) ? kSuccess : kInvalidValue;
-}
-
 int cudaMallocHost(void** pointer, size_t size) {
-  return posix_memalign(pointer, 256, size) == 0 ? kSuccess : kOutOfMemory;
+  return Allocate(pointer, size, DeviceMemory::kPinnedHost, SIZE_MAX, "pinned_allocations");
 }
-int cudaFreeHost(void* pointer) { return free(pointer), kSuccess; }
+int cudaFree(void* pointer) { return Free(pointer, false); }
+int cudaFreeHost(void* pointer) { return Free(pointer, true); }
 
 int cudaMemGetInfo(size_t* available, size_t* total) {
   const std::lock_guard lock(state.mutex);
@@ -231,15 +346,36 @@ int cudaMemGetInfo(size_t* available, size_t* total) {
   return kSuccess;
 }
 
-int cudaMemcpyAsync(void* to, const void* from, size_t size, int kind, void* /*stream*/) {
-  constexpr int kToDevice = 1, kFromDevice = 2;
-  const std::lock_guard lock(state.mutex);
-  if (kind <= (kToDevice | kFromDevice)) {
-    if ((kind & kToDevice) && !IsAllocated(to, size)) return kInvalidValue;
-    if ((kind & kFromDevice) && !IsAllocated(from, size)) return kInvalidValue;
+// Pageable memory is read before this returns, and written before it returns. Pinned memory is not.
+int cudaMemcpyAsync(void* to, const void* from, size_t size, int kind, u64 handle) {
+  constexpr int kToDevice = 1, kFromDevice = 2, kOnDevice = 3;
+  if (kind < kToDevice || kind > kOnDevice) return Fail("this kind of copy is not emulated");
+  if (size == 0) return kSuccess;
+  const auto holder = [size](const void* start, bool is_on_device) {
+    const std::lock_guard lock(state.mutex);
+    return is_on_device ? HolderOnAnyDevice(start, size)
+                        : Holder(DeviceMemory::kPinnedHost, start, size);
+  };
+  const u64 target = holder(to, kind & kToDevice), source = holder(from, kind & kFromDevice);
+  if (((kind & kToDevice) && !target) || ((kind & kFromDevice) && !source)) return kInvalidValue;
+  const auto distance = static_cast<char*>(to) - static_cast<const char*>(from);
+  if (size_t(std::abs(distance)) < size) return Fail("a copy overlaps itself", kInvalidValue);
+
+  Operation copy{[=] { memcpy(to, from, size); }};
+  if (!source) {
+    const auto bytes = std::make_shared<std::string>(static_cast<const char*>(from), size);
+    copy.run = [=] { memcpy(to, bytes->data(), size); };
   }
-  memmove(to, from, size);
-  return kSuccess;
+  for (u64 number : {target, source}) {
+    if (number) copy.allocations.push_back(number);
+  }
+  const bool is_pageable = !target || !source;
+  const char* name = is_pageable           ? "pageable_copies"
+                     : kind == kToDevice   ? "uploads"
+                     : kind == kFromDevice ? "downloads"
+                                           : "device_copies";
+  return OnStream(handle, is_pageable ? "a copy of pageable memory" : nullptr,
+                  [&](Stream& stream) { return Submit(stream, copy, name, !target); });
 }
 
 // Kernels.
@@ -251,11 +387,20 @@ int cuModuleLoadData(Module** module, const char* image) {
   Module kernels;
   const std::string error = LoadKernels(ptx, settings.checked, kSharedPerBlock, kernels);
   if (!error.empty()) return Fail(error);
+  const std::lock_guard lock(state.mutex);
+  if (const int status = CheckSafeForCaptures("loading a module")) return status;
   *module = new Module(std::move(kernels));
+  for (const auto& [name, function] : **module) {
+    state.parameter_sizes[&function] = ParameterSizes(ptx, name);
+  }
   return kSuccess;
 }
 
-int cuModuleUnload(Module* module) { return delete module, kSuccess; }
+int cuModuleUnload(Module* module) {
+  const std::lock_guard lock(state.mutex);
+  state.scheduler.FinishAll();
+  return delete module, kSuccess;
+}
 
 int cuModuleGetFunction(Function** function, Module* module, const char* name) {
   const auto found = module->find(name);
@@ -286,13 +431,25 @@ int cuLaunchKernelEx(const LaunchConfig* config, const Function* function, void*
         " bytes of dynamic shared memory, and cuFuncSetAttribute has not raised its limit of " +
         std::to_string(function->max_dynamic_shared));
   }
-  const std::lock_guard lock(state.mutex);
-  const Launch launch{function->kernel, config->grid,  config->block,  config->dynamic_shared,
-                      arguments,        &state.memory, current_device, settings.checked != 0};
-  Tally& tally = TallyOf(function->name);
-  tally.launches++;
-  const std::string error = state.runner.Run(launch, tally.counts);
-  return error.empty() ? kSuccess : Fail(function->name + ": " + error);
+  return OnStream(config->stream, nullptr, [&](Stream& stream) {
+    FrozenArguments frozen(state.parameter_sizes.at(function), arguments);
+    Operation operation;
+    for (u64 address : frozen.Addresses()) {
+      if (const u64 number = state.memory.NumberOf(stream.device, address))
+        operation.allocations.push_back(number);
+    }
+    operation.run = [frozen, kernel = function->kernel, name = function->name, config = *config,
+                     device = stream.device]() mutable {
+      std::vector<void*> pointers = frozen.Pointers();
+      const Launch launch{kernel,          config.grid,   config.block, config.dynamic_shared,
+                          pointers.data(), &state.memory, device,       settings.checked != 0};
+      Tally& tally = TallyOf(name);
+      tally.launches++;
+      const std::string error = state.runner.Run(launch, tally.counts);
+      if (!error.empty()) state.fault = name + ": " + error;
+    };
+    return Submit(stream, operation, "launches");
+  });
 }
 
 // Errors.
@@ -305,23 +462,117 @@ int cuGetErrorString(int status, const char** text) {
 }
 const char* cudaGetErrorName(int status) { return Describe(status, true); }
 const char* cudaGetErrorString(int status) { return Describe(status, false); }
+int cudaPeekAtLastError() { return last_error; }
+int cudaGetLastError() { return std::exchange(last_error, kSuccess); }
 
 // Streams and events.
 
-int cudaStreamCreate(void** stream) { return *stream = &state, kSuccess; }
-int cudaStreamCreateWithFlags(void** stream, unsigned) { return cudaStreamCreate(stream); }
-int cudaEventCreate(void** event) { return cudaStreamCreate(event); }
+int cudaStreamCreateWithFlags(u64* handle, unsigned is_non_blocking) {
+  return Create(state.scheduler.streams, handle,
+                Stream{current_device, is_non_blocking ? Stream::kNonBlocking : Stream::kBlocking});
+}
+int cudaStreamCreate(u64* handle) { return cudaStreamCreateWithFlags(handle, 0); }
+int cudaStreamDestroy(u64 handle) { return Destroy(state.scheduler.streams, handle); }
 
-#define NOTHING_TO_DO(name) \
-  int name() { return kSuccess; }
-NOTHING_TO_DO(cudaEventDestroy)
-NOTHING_TO_DO(cudaEventRecord)
-NOTHING_TO_DO(cudaEventSynchronize)
-NOTHING_TO_DO(cudaGetLastError)
-NOTHING_TO_DO(cudaPeekAtLastError)
-NOTHING_TO_DO(cudaStreamDestroy)
-NOTHING_TO_DO(cudaStreamSynchronize)
-NOTHING_TO_DO(cudaStreamWaitEvent)
+int cudaStreamSynchronize(u64 handle) {
+  return OnStream(handle, "a synchronisation", [](Stream& stream) {
+    state.calls["waits"]++;
+    return Issued(state.scheduler.Enqueue(stream, nullptr), true);
+  });
+}
+
+int cudaDeviceSynchronize() {
+  const std::lock_guard lock(state.mutex);
+  if (state.scheduler.BreakCaptures([](const Stream& s) { return s.device == current_device; })) {
+    return Fail("the device was synchronised during a capture", kCaptureUnsupported);
+  }
+  state.calls["waits"]++;
+  state.scheduler.FinishAll();
+  return ReportFault();
+}
+
+int cudaEventCreate(u64* handle) { return Create(state.events, handle, Event{current_device}); }
+int cudaEventCreateWithFlags(u64* handle, unsigned) { return cudaEventCreate(handle); }
+int cudaEventDestroy(u64 handle) { return Destroy(state.events, handle); }
+
+// A real driver can capture events, to fork and join streams. Nothing here does that.
+int cudaEventRecord(u64 handle, u64 stream_handle) {
+  return OnStream(stream_handle, "an event", [&](Stream& stream) -> int {
+    Event* event = state.events.Find(handle);
+    if (!event || event->device != stream.device)
+      return Fail("no such event on the stream's device", kInvalidHandle);
+    return event->work = state.scheduler.Enqueue(stream, nullptr), kSuccess;
+  });
+}
+
+int cudaStreamWaitEvent(u64 stream_handle, u64 handle, unsigned) {
+  return OnStream(stream_handle, "an event", [&](Stream& stream) -> int {
+    const Event* event = state.events.Find(handle);
+    if (!event) return Fail("no such event", kInvalidHandle);
+    return state.scheduler.Enqueue(stream, nullptr, event->work), kSuccess;
+  });
+}
+
+int cudaEventSynchronize(u64 handle) {
+  const std::lock_guard lock(state.mutex);
+  const Event* event = state.events.Find(handle);
+  if (!event) return Fail("no such event", kInvalidHandle);
+  state.calls["waits"]++;
+  return Issued(event->work, true);
+}
+
+// Graphs.
+
+int cudaStreamBeginCapture(u64 handle, CaptureMode mode) {
+  return OnStream(handle, nullptr, [&](Stream& stream) -> int {
+    if (stream.kind == Stream::kLegacy)
+      return Fail("the legacy stream cannot be captured", kCaptureUnsupported);
+    if (stream.capture) return Fail("the stream is being captured already", kIllegalState);
+    state.calls["captures"]++;
+    return stream.capture = Capture{mode, std::this_thread::get_id()}, kSuccess;
+  });
+}
+
+int cudaStreamIsCapturing(u64 handle, int* status) {
+  const std::lock_guard lock(state.mutex);
+  const Stream* stream = state.scheduler.Find(handle, current_device);
+  if (!stream) return Fail("no such stream on the current device", kInvalidHandle);
+  return *status = !stream->capture ? 0 : stream->capture->is_valid ? 1 : 2, kSuccess;
+}
+
+int cudaStreamEndCapture(u64 handle, u64* graph) {
+  const std::lock_guard lock(state.mutex);
+  *graph = 0;
+  Stream* stream = state.scheduler.Find(handle, current_device);
+  if (!stream || !stream->capture) return Fail("the stream is not being captured", kIllegalState);
+  Capture capture = *std::exchange(stream->capture, std::nullopt);
+  if (capture.mode != CaptureMode::kRelaxed && capture.thread != std::this_thread::get_id()) {
+    return Fail("another thread began the capture", kCaptureWrongThread);
+  }
+  if (!capture.is_valid) return Fail("an earlier call broke the capture", kCaptureInvalidated);
+  return *graph = state.graphs.Add(std::move(capture.graph)), kSuccess;
+}
+
+int cudaGraphInstantiate(u64* executable, u64 handle, unsigned long long /*flags*/) {
+  const std::lock_guard lock(state.mutex);
+  const Graph* graph = state.graphs.Find(handle);
+  if (!graph) return Fail("no such graph", kInvalidValue);
+  return *executable = state.executable_graphs.Add(*graph), kSuccess;
+}
+
+int cudaGraphLaunch(u64 executable, u64 handle) {
+  return OnStream(handle, "a graph's launch", [&](Stream& stream) {
+    Graph* graph = state.executable_graphs.Find(executable);
+    if (!graph) return Fail("no such executable graph", kInvalidValue);
+    state.calls["graph_launches"]++;
+    graph->last_launch =
+        state.scheduler.Enqueue(stream, UnlessFaulted(graph->operations), graph->last_launch);
+    return Issued(graph->last_launch);
+  });
+}
+
+int cudaGraphDestroy(u64 handle) { return Destroy(state.graphs, handle); }
+int cudaGraphExecDestroy(u64 handle) { return Destroy(state.executable_graphs, handle); }
 
 // TVM's library needs these to load. Timing is refused for good: it would say nothing of a GPU.
 #define NOT_EMULATED(name) \
@@ -329,11 +580,5 @@ NOTHING_TO_DO(cudaStreamWaitEvent)
 NOT_EMULATED(cuTensorMapEncodeTiled)
 NOT_EMULATED(cudaEventElapsedTime)
 NOT_EMULATED(cudaGetDeviceProperties)
-NOT_EMULATED(cudaGraphDestroy)
-NOT_EMULATED(cudaGraphExecDestroy)
-NOT_EMULATED(cudaGraphInstantiate)
-NOT_EMULATED(cudaGraphLaunch)
 NOT_EMULATED(cudaMemcpyPeerAsync)
-NOT_EMULATED(cudaStreamBeginCapture)
-NOT_EMULATED(cudaStreamEndCapture)
 }

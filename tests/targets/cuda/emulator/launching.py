@@ -55,7 +55,7 @@ def launch_in_worker(_progress, image, name, arrays, grid, block, shared):
     extents = [n for shape in (grid, block) for n in (*np.atleast_1d(shape), 1, 1)[:3]]
     arguments = (ctypes.c_void_p * len(pointers))(*map(ctypes.addressof, pointers))
     take_counts()
-    call("cuLaunchKernelEx", (ctypes.c_uint * 7)(*extents, shared), function, arguments, None)
+    call("cuLaunchKernelEx", (ctypes.c_uint * 14)(*extents, shared), function, arguments, None)
     for array, pointer in zip(arrays, pointers, strict=True):
         call("cudaMemcpyAsync", array.ctypes, pointer, ctypes.c_size_t(array.nbytes), 2, None)
         call("cudaFree", pointer)

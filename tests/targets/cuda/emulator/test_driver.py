@@ -4,8 +4,7 @@ import ctypes
 
 import pytest
 
-from pipeline.workers import borrowed_worker
-from targets.cuda.emulator.environment import EmulatedGpu, emulator_environment
+from tests.emulated import on_emulator
 
 STATIC_BYTES = 1024
 USES_SHARED_MEMORY = f""".version 8.0
@@ -19,11 +18,6 @@ USES_SHARED_MEMORY = f""".version 8.0
         ret; }}""".encode()
 
 
-def on_emulator(job, *arguments, **settings):
-    with borrowed_worker("", emulator_environment(EmulatedGpu(**settings))) as worker:
-        return worker.call("emulating", f"{__name__}:{job.__name__}", *arguments)
-
-
 def try_shared_memory(_progress, limit):
     cuda = ctypes.CDLL("libcuda.so.1")
     module, function = ctypes.c_void_p(), ctypes.c_void_p()
@@ -32,7 +26,9 @@ def try_shared_memory(_progress, limit):
 
     def launches(total):
         config = (ctypes.c_uint * 14)(1, 1, 1, 1, 1, 1, total - STATIC_BYTES)
-        return cuda.cuLaunchKernelEx(config, function, None, None) == 0
+        return not (
+            cuda.cuLaunchKernelEx(config, function, None, None) or cuda.cudaDeviceSynchronize()
+        )
 
     def raises_to(total):
         return cuda.cuFuncSetAttribute(function, 8, total - STATIC_BYTES) == 0

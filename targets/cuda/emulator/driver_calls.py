@@ -1,0 +1,35 @@
+"""The calls that the stand-in driver has had, read from inside a process that runs under it."""
+
+import ctypes
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DriverCalls:
+    """What the host asked for. A graph's launch is one call, whatever the graph holds.
+
+    `uploads` and `downloads` are of pinned memory. `waits` are the host's, for a stream or an
+    event. The last two are what is still held: streams, events and graphs, and pinned memory.
+    """
+
+    allocations: int = 0
+    pinned_allocations: int = 0
+    frees: int = 0
+    uploads: int = 0
+    downloads: int = 0
+    device_copies: int = 0
+    pageable_copies: int = 0
+    launches: int = 0
+    captures: int = 0
+    graph_launches: int = 0
+    waits: int = 0
+    live_handles: int = 0
+    live_pinned_bytes: int = 0
+
+
+def take_calls() -> DriverCalls:
+    """The calls since this was last called."""
+    take = ctypes.CDLL("libcuda.so.1").emulator_take_calls
+    take.restype = ctypes.c_char_p
+    rows = (line.split() for line in take().decode().splitlines())
+    return DriverCalls(**{name: int(count) for name, count in rows})
