@@ -1,5 +1,6 @@
 """From the `target` option to a description of the hardware."""
 
+import dataclasses
 import functools
 import platform
 import re
@@ -18,6 +19,8 @@ from targets.cuda.spec import (
     OLDEST_ARCHITECTURE,
     WITHOUT_A_GPU,
     CudaSpec,
+    detected_gpu,
+    typical_gpu,
 )
 from targets.products import TargetSpec
 
@@ -83,24 +86,24 @@ def _local_gpus(index: int | None) -> list[Gpu]:
 
 
 def _for_gpus(gpus: list[Gpu]) -> CudaSpec:
-    if not gpus:
-        return WITHOUT_A_GPU
-    # A GPU newer than the compiler takes the latest code that the compiler knows.
-    architectures = {max(a for a in KNOWN_ARCHITECTURES if a <= gpu.architecture) for gpu in gpus}
-    return CudaSpec(tuple(sorted(architectures)), gpus[0].multiprocessors)
+    specs = [detected_gpu(gpu.name, gpu.architecture, gpu.multiprocessors) for gpu in gpus]
+    return _for_all(specs) if specs else WITHOUT_A_GPU
 
 
 def _named_gpus(listed: str) -> CudaSpec:
-    specs = [_named_gpu(part.strip()) for part in listed.split(",")]
+    return _for_all([_named_gpu(part.strip()) for part in listed.split(",")])
+
+
+def _for_all(specs: list[CudaSpec]) -> CudaSpec:
+    """Code for each, with tiles for the first."""
     architectures = {architecture for spec in specs for architecture in spec.architectures}
-    return CudaSpec(tuple(sorted(architectures)), specs[0].multiprocessors)
+    return dataclasses.replace(specs[0], architectures=tuple(sorted(architectures)))
 
 
 def _named_gpu(name: str) -> CudaSpec:
     if spec := NAMED_GPUS.get(re.sub(r"[-_ ]", "", name)):
         return spec
     if (found := re.fullmatch(r"sm_?(\d+)", name)) and int(found[1]) in KNOWN_ARCHITECTURES:
-        alike = (s for s in NAMED_GPUS.values() if s.architectures == (int(found[1]),))
-        return next(alike, CudaSpec((int(found[1]),)))
+        return typical_gpu(int(found[1]))
     known = ", ".join([*(f"sm_{a}" for a in KNOWN_ARCHITECTURES), *NAMED_GPUS])
     raise UsageError(f'unknown target "cuda:{name}".\nCUDA 13 builds for {known}.')

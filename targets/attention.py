@@ -27,22 +27,29 @@ def compute_product(values: Values, var: relax.Var, order: Order) -> Strided | N
         return None
     *batch, _, _ = own_axes(shape)
     result = Strided.dense(var, shape, order)
-    inliner = values.inliner(var)
-    task: AttentionTask | ProductTask | None = _attention(values, var, result, inliner)
-    if task is None:
-        if min(nominal(size, least=MIN_SIDE) for size in shape[-2:]) < MIN_SIDE:
+    own = Parameter(values.precisions.stored_type(var), tuple(shape[each] for each in order))
+
+    def computed(task: AttentionTask | ProductTask, inliner: Inliner) -> Strided | None:
+        buffers = list(inliner.buffers)[:-1]
+        nodes = values.computed_by(inliner, var, *inliner.supplied)
+        parameters = (*map(values.calls.parameter, buffers), own)
+        precision = values.precisions.of_products(nodes)
+        task = dataclasses.replace(task, parameters=parameters, precision=precision)
+        if not values.calls.library.can_build(task):
             return None
-        inliner = values.inliner(var)
-        left, right = map(values.stored, waiting[var].formula.inputs)
-        matrices = [_matrix(inliner, each, batch) for each in (left, right, result)]
-        task = ProductTask(
-            (), tuple(a for a in batch if a != 0), shape[-2], left.shape[-1], shape[-1], *matrices
-        )
-    buffers = list(inliner.buffers)[:-1]
-    own = Parameter("float32", tuple(shape[dimension] for dimension in order))
-    task = dataclasses.replace(task, parameters=(*map(values.calls.parameter, buffers), own))
-    buffer = values.calls.call(task, buffers, values.computed_by(inliner, var, *inliner.supplied))
-    return dataclasses.replace(result, buffer=buffer)
+        return dataclasses.replace(result, buffer=values.calls.call(task, buffers, nodes))
+
+    inliner = values.inliner(var)
+    attention = _attention(values, var, result, inliner)
+    if attention and (whole := computed(attention, inliner)):
+        return whole
+    if min(nominal(size, least=MIN_SIDE) for size in shape[-2:]) < MIN_SIDE:
+        return None
+    inliner = values.inliner(var)
+    left, right = map(values.stored, waiting[var].formula.inputs)
+    matrices = [_matrix(inliner, each, batch) for each in (left, right, result)]
+    axes = tuple(each for each in batch if each != 0)
+    return computed(ProductTask((), axes, shape[-2], left.shape[-1], shape[-1], *matrices), inliner)
 
 
 def _matrix(inliner: Inliner, tensor: Strided, batch: Sequence[Value]) -> Matrix:

@@ -64,6 +64,10 @@ class ConvShape:
         return self.planes == Window(1, 1)
 
     @property
+    def is_pointwise(self) -> bool:
+        return all(w.taps == w.stride == 1 and not w.is_padded for w in self.windows)
+
+    @property
     def usual(self) -> "ConvShape":
         """With numbers for its dynamic sizes, to plan by."""
         planes, rows, columns = (window.usual for window in self.windows)

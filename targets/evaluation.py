@@ -108,6 +108,8 @@ class Evaluator:
         arithmetic = self._arithmetic(address)
         if dtype_of(value) == "bool":
             result = tirx.Select(result, *(arithmetic.constant(n, "int8") for n in (1, 0)))
+        elif dtype_of(value) != str(buffer.dtype):  # Kept in a lower precision.
+            result = _cast(result, str(buffer.dtype), arithmetic)
         if (index := self._contiguous(address)) is not None:
             return T.buffer_store(buffer, result, [index])
         result = arithmetic.held(result)
@@ -174,11 +176,10 @@ class Evaluator:
             value = _joined(
                 [tirx.BufferLoad(buffer, [each]) for each in self._each_address(address)]
             )
-        return (
-            tirx.NE(value, self._arithmetic(term).constant(0, "int8"))
-            if term.dtype == "bool"
-            else value
-        )
+        arithmetic = self._arithmetic(term)
+        if term.dtype == "bool":
+            return tirx.NE(value, arithmetic.constant(0, "int8"))
+        return value if term.dtype == str(buffer.dtype) else _cast(value, term.dtype, arithmetic)
 
     def _guarded(self, term: Term, arithmetic: Arithmetic) -> Expr:
         (condition, *choices), is_bool = term.arguments, term.dtype == "bool"

@@ -13,7 +13,6 @@ from targets.convolution import ConvShape, Window
 from targets.epilogue import RESULT, operand
 from targets.formulas import Formula, own_axes
 from targets.graph import Graph, Node, array_of
-from targets.kernel_calls import KernelLibrary
 from targets.symbols import Symbols
 from targets.terms import Shape, Term, Value, nominal, substituted, walk
 from targets.views import BATCH, CHANNEL, COLUMN, PLANE, ROW, View
@@ -45,20 +44,18 @@ class Fusion:
     operands: tuple[Read, ...] = ()
 
 
-def find_fusions(
-    graph: Graph, formulas: Mapping[Node, Formula], symbols: Symbols, library: KernelLibrary
-) -> list[Fusion]:
+def find_fusions(graph: Graph, formulas: Mapping[Node, Formula], symbols: Symbols) -> list[Fusion]:
     fusions: list[Fusion] = []
     claimed: set[Node] = set()
     for node in graph.nodes:
-        if (anchor := _anchor(node, symbols, library)) and library.accepts(anchor.shape):
+        if anchor := _anchor(node, symbols):
             fusions.append(_Growth(graph, formulas, symbols, anchor).longest(claimed))
             claimed.update(fusions[-1].nodes)
     return fusions
 
 
-def _anchor(node: Node, symbols: Symbols, library: KernelLibrary) -> Fusion | None:
-    is_product = node.op == "matmul" and library.takes_matrix_products
+def _anchor(node: Node, symbols: Symbols) -> Fusion | None:
+    is_product = node.op == "matmul"
     if not is_product and node.op not in ("nn.conv1d", "nn.conv2d", "nn.conv3d"):
         return None
     source, result = symbols.shape(node.args[0]), symbols.shape(node.var)

@@ -1,5 +1,6 @@
 """Build a kernel for each distinct task, and write the calls of one Relax function."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,12 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from targets.convolution import ConvShape, ConvTask
-from targets.loops import Candidate, Kernel, passed_symbols
+from targets.convolution import ConvTask
+from targets.graph import array_of
+from targets.loops import Candidate, FirstLaunch, Kernel, passed_symbols
 from targets.matrix_tasks import AttentionTask, ProductTask
 from targets.provenance import Origins, merged
-from targets.stages import FormulaTask, Parameter
+from targets.stages import FormulaTask, Parameter, Precision
 from targets.symbols import Symbols
 
 Task = ConvTask | FormulaTask | ProductTask | AttentionTask
@@ -20,16 +22,17 @@ Task = ConvTask | FormulaTask | ProductTask | AttentionTask
 
 @dataclass(frozen=True)
 class KernelLibrary:
-    """A target's own kernels, and what the shared planner needs to know about them.
+    """A target's own kernels. Of a task's `candidates`, the first is the one that its rule chose.
 
-    Every target builds formulas, and the convolutions that it `accepts`. Of a task's
-    `candidates`, the first is the one that its rule chose.
+    Only an attention may have none. Its products and its softmax then become separate tasks.
     """
 
-    accepts: Callable[[ConvShape], bool]
     candidates: Callable[[Task], Iterable[Candidate]]
-    prefers_channels_last: bool
-    takes_matrix_products: bool
+    precision: Precision = "fp32"
+    keep_fp32: tuple[str, ...] = ()
+
+    def can_build(self, task: Task) -> bool:
+        return next(iter(self.candidates(task)), None) is not None
 
 
 class Kernels:
@@ -57,6 +60,7 @@ class Calls:
         self.bindings: list[relax.Binding] = []
         self.symbols, self.library = kernels.symbols, kernels.library
         self._kernels, self._origins = kernels, origins
+        self._scratches: dict[FormulaTask, relax.Var] = {}
 
     def bind(self, var: relax.Var, value: relax.Expr) -> None:
         self.bindings.append(relax.VarBinding(var, self._kernels.builder.normalize(value)))
@@ -80,6 +84,12 @@ class Calls:
         if kernel.pack is not None:
             assert weights is not None
             arguments.append(relax.const(tvm.runtime.tensor(kernel.pack(weights))))
+        if kernel.first is not None:
+            arguments.append(self._call_first(kernel.first, arguments, computed))
+        if kernel.scratch is not None:
+            if kernel.scratch not in self._scratches:
+                self._scratches[kernel.scratch] = self.call(kernel.scratch, (), ())
+            arguments.append(self._scratches[kernel.scratch])
         arguments += map(self.symbols.in_relax, passed_symbols(task))
         result = task.parameters[-1]
         var = relax.DataflowVar("buffer", self.symbols.tensor_type(result.dtype, result.shape))
@@ -87,5 +97,29 @@ class Calls:
             self.bind(var, relax.call_tir(name, arguments, var.ty))
         else:
             self.bind(var, relax.call_tir_inplace(name, [*arguments, into], len(arguments), var.ty))
+        return self._credited(var, computed)
+
+    def _credited(self, var: relax.Var, computed: Sequence[relax.Var]) -> relax.Var:
         self._origins[var] = merged(self._origins.get(each, ()) for each in computed)
         return var
+
+    def _call_first(
+        self, first: FirstLaunch, buffers: list[relax.Expr], computed: Sequence[relax.Var]
+    ) -> relax.Var:
+        def flattened(buffer: relax.Expr) -> relax.Expr:
+            whole = self.parameter(buffer)
+            if len(whole.shape) == 1:
+                return buffer
+            flat = relax.DataflowVar(
+                "flat", relax.TensorType([math.prod(whole.shape)], whole.dtype)
+            )
+            if isinstance(buffer, tvm.ir.GenericConst):
+                return relax.const(array_of(buffer).ravel())
+            self.bind(flat, relax.op.reshape(buffer, flat.ty.shape))
+            return flat
+
+        name = self._kernels.builder.add_func(first.function, "sums")
+        kind = self.symbols.tensor_type(first.result.dtype, first.result.shape)
+        var = relax.DataflowVar("sums", kind)
+        self.bind(var, relax.call_tir(name, [*map(flattened, buffers)], kind))
+        return self._credited(var, computed)

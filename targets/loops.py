@@ -13,7 +13,7 @@ from tvm.tirx.script import builder as T
 
 from targets.arithmetic import Expr
 from targets.convolution import ConvTask
-from targets.stages import Parameter
+from targets.stages import FormulaTask, Parameter
 from targets.symbols import in_kernel
 from targets.terms import Size, Term, terms_in, walk
 
@@ -26,15 +26,27 @@ PROCEDURE = "tvm_pipeline.procedure"
 
 
 @dataclass(frozen=True)
+class FirstLaunch:
+    """A function for TVM to schedule. It takes a kernel's inputs and weights, flattened."""
+
+    function: tirx.PrimFunc
+    result: Parameter
+
+
+@dataclass(frozen=True)
 class Kernel:
-    """`function` takes the task's inputs, any packed weights, its `passed_symbols` and its result.
+    """`function` takes the task's inputs, any packed weights, any result of `scratch` or `first`,
+    the task's `passed_symbols` and its result.
 
     `pack` arranges [filters, channels / groups, taps...] weights as a convolution reads them.
+    `scratch` makes a buffer that kernels share, and must leave fit for the next one.
     """
 
     name: str
     function: tirx.PrimFunc
     pack: Callable[[np.ndarray], np.ndarray] | None = None
+    scratch: FormulaTask | None = None
+    first: FirstLaunch | None = None
 
 
 @dataclass(frozen=True)
@@ -57,9 +69,9 @@ def passed_symbols(task: _Task) -> list[Term]:
 
 
 def kernel_function(
-    task: _Task, body: Callable[[list[Expr]], None], weight_count: int | None = None
+    task: _Task, body: Callable[[list[Expr]], None], extra: Sequence[Parameter] = ()
 ) -> tirx.PrimFunc:
-    """`body` gets the flat buffers. Bools are held as int8."""
+    """`body` gets the flat buffers, with the `extra` ones before the result. Bools are held as int8."""
 
     def dimension(size: Size) -> Expr:
         if isinstance(size, int):
@@ -70,7 +82,7 @@ def kernel_function(
         return T.arg(name, T.buffer([*map(dimension, parameter.shape)], parameter.dtype))
 
     *inputs, result = task.parameters
-    inputs += [] if weight_count is None else [Parameter("float32", (weight_count,))]
+    inputs += extra
     with IRBuilder() as builder, T.prim_func(is_private=True, s_tir=True):
         T.func_attr({"tirx.noalias": True, "op_pattern": OPAQUE_PATTERN, "tirx.is_scheduled": True})
         T.func_attr({HAND_BUILT: True})
@@ -113,7 +125,7 @@ def conv_function(
         source, *operands, weights, result = buffers
         body(ConvBuffers(in_kernel(task.shape.batch), source, weights, operands, result))
 
-    return kernel_function(task, with_names, weight_count)
+    return kernel_function(task, with_names, [Parameter("float32", (weight_count,))])
 
 
 @contextmanager

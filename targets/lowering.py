@@ -16,9 +16,10 @@ from targets.fusion import Fusion, Read, find_fusions
 from targets.graph import Graph, Node, relax_functions, variables_in, with_bindings
 from targets.inlining import Deferred
 from targets.kernel_calls import Calls, KernelLibrary, Kernels, Task
+from targets.precision import Precisions
 from targets.provenance import Origins
 from targets.siblings import extents_of, merged_fusion, sibling_groups, strides_within
-from targets.stages import Parameter
+from targets.stages import Parameter, Precision
 from targets.strided import Order, Strided, plain_order
 from targets.terms import Shape
 from targets.values import Values
@@ -36,23 +37,23 @@ class Lowered:
 def lower_to_kernels(module: tvm.IRModule, origins: Origins, library: KernelLibrary) -> Lowered:
     kernels, origins = Kernels(module, library), dict(origins)
     for symbol, function in relax_functions(module, dataflow_only=True):
-        lowering = _Lowering(module, Graph(function), Calls(kernels, origins))
+        lowering = _Lowering(module, Graph(function), Calls(kernels, origins), origins)
         kernels.builder.update_func(symbol, with_bindings(function, lowering.run()))
     module = relax.transform.DeadCodeElimination()(kernels.builder.get())
     return Lowered(module, origins, kernels.tasks)
 
 
 class _Lowering:
-    def __init__(self, module: tvm.IRModule, graph: Graph, calls: Calls) -> None:
-        self._graph, self._calls, self._library = graph, calls, calls.library
-        self._values = Values(graph, calls, compute_product)
+    def __init__(self, module: tvm.IRModule, graph: Graph, calls: Calls, origins: Origins) -> None:
+        self._graph, self._calls = graph, calls
         self._formulas = {
             node: formula
             for node in graph.nodes
             if (formula := formula_of(node, module, calls.symbols))
-            and (formula.kind != "product" or self._library.takes_matrix_products)
         }
-        fusions = find_fusions(graph, self._formulas, calls.symbols, self._library)
+        fusions = find_fusions(graph, self._formulas, calls.symbols)
+        self._precisions = Precisions(calls.library, origins, graph, self._formulas, fusions)
+        self._values = Values(graph, calls, self._precisions, compute_product)
         self._ending_at = {fusion.nodes[-1]: fusion for fusion in fusions}
         self._fused = {node for fusion in fusions for node in fusion.nodes}
         free = [
@@ -60,7 +61,12 @@ class _Lowering:
             for f in fusions
             if self._goes_channels_last(f) and not self._concatenation_of(f.nodes[-1].var)
         ]
-        self._siblings = {f.nodes[-1]: group for group in sibling_groups(free) for f in group}
+        groups = sibling_groups(free, self._types_of)
+        self._siblings = {f.nodes[-1]: group for group in groups for f in group}
+
+    def _types_of(self, fusion: Fusion) -> tuple[Precision, str]:
+        """The one that it multiplies in, and its result's."""
+        return self._precisions.of_layer(fusion), self._precisions.stored_type(fusion.nodes[-1].var)
 
     def run(self) -> list[relax.Binding]:
         for node in self._graph.nodes:
@@ -104,22 +110,18 @@ class _Lowering:
         )
 
     def _goes_channels_last(self, fusion: Fusion) -> bool:
-        users = self._graph.users[fusion.nodes[-1].var]
-        return self._library.prefers_channels_last and any(map(self._is_ours, users))
+        return any(map(self._is_ours, self._graph.users[fusion.nodes[-1].var]))
 
     def _call(
         self, fusion: Fusion, place: Strided, parameter: Parameter, into: relax.Var | None = None
     ) -> relax.Var:
-        order = (
-            fusion.source.view.channels_last_order()
-            if self._library.prefers_channels_last
-            else None
-        )
+        order = fusion.source.view.channels_last_order()
         buffers, (source, *operands) = zip(
             self._read(fusion.source, order), *map(self._read, fusion.operands), strict=True
         )
         result = Stored(parameter, fusion.view.placement(place.strides, place.offset))
-        task = ConvTask(fusion.shape, source, fusion.epilogue, tuple(operands), result)
+        precision = self._precisions.of_layer(fusion)
+        task = ConvTask(fusion.shape, source, fusion.epilogue, tuple(operands), result, precision)
         return self._calls.call(task, buffers, [n.var for n in fusion.nodes], into, fusion.weights)
 
     def _convolve_together(self, group: list[Fusion]) -> None:
@@ -128,7 +130,7 @@ class _Lowering:
         buffer = self._call(
             whole,
             Strided.dense(whole.source.value, shape, plain_order(shape)),
-            Parameter("float32", shape),
+            Parameter(self._types_of(group[0])[1], shape),
         )
         for fusion in group:
             var, strides = fusion.nodes[-1].var, strides_within(fusion, whole.shape.filters)
@@ -149,7 +151,9 @@ class _Lowering:
         )
         if joining := self._concatenation_of(var):
             return self._values.write_part(var, *joining, order, write)
-        parameter = Parameter("float32", tuple(shape[dimension] for dimension in order))
+        parameter = Parameter(
+            self._types_of(fusion)[1], tuple(shape[dimension] for dimension in order)
+        )
         buffer = write(Strided.dense(var, shape, order), parameter, None)
         self._values.put(var, Strided.dense(buffer, shape, order))
 

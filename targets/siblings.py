@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import tvm
@@ -16,14 +16,21 @@ from targets.terms import Shape, Size
 from targets.views import CHANNEL, CHANNELS_LAST, Digit, View
 
 
-def sibling_groups(fusions: Sequence[Fusion]) -> list[list[Fusion]]:
-    """Those that differ only in their filters, and in constants that go with the filters."""
+def sibling_groups(
+    fusions: Sequence[Fusion], kind: Callable[[Fusion], Hashable]
+) -> list[list[Fusion]]:
+    """Those of a `kind` that differ only in their filters, and in constants that go with them."""
     groups: dict[Hashable, list[Fusion]] = defaultdict(list)
     for fusion in fusions:
         shape = fusion.shape
         has_vectors = all(_per_filter(read, shape.filters) is not None for read in fusion.operands)
         if shape.groups == 1 and has_vectors and strides_within(fusion, 2 * shape.filters):
-            key = fusion.source, dataclasses.replace(shape, filters=0), fusion.epilogue
+            key = (
+                fusion.source,
+                dataclasses.replace(shape, filters=0),
+                fusion.epilogue,
+                kind(fusion),
+            )
             groups[key].append(fusion)
     return [group for group in groups.values() if len(group) > 1]
 

@@ -9,12 +9,14 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 
+import tvm
 from tvm import relax
 
 from targets.formulas import Formula, own_axes, view_formula
-from targets.graph import Graph
+from targets.graph import Graph, array_of
 from targets.inlining import Deferred, Inliner, NeedsMemory
 from targets.kernel_calls import Calls
+from targets.precision import Precisions
 from targets.stages import FormulaTask, Parameter, Stage, with_axes_joined
 from targets.strided import (
     Order,
@@ -47,9 +49,11 @@ class Values:
         self,
         graph: Graph,
         calls: Calls,
+        precisions: Precisions,
         special: Callable[["Values", relax.Var, Order], Strided | None],
     ) -> None:
         self.calls, self._graph, self._special = calls, graph, special
+        self.precisions = precisions
         self._values: dict[relax.Expr, Strided | Deferred] = {}
         self._copies: dict[tuple[relax.Expr, Order], Strided] = {}
         self._concatenations: dict[relax.Var, _Concatenation] = {}
@@ -57,8 +61,11 @@ class Values:
 
     def of(self, value: relax.Expr) -> Strided | Deferred:
         if value not in self._values:
-            shape = self.calls.parameter(value).shape
-            self._values[value] = Strided.dense(value, shape, plain_order(shape))
+            shape, buffer = self.calls.parameter(value).shape, value
+            dtype = self.precisions.stored_type(value)
+            if isinstance(value, tvm.ir.GenericConst) and dtype != str(value.ty.dtype):
+                buffer = relax.const(array_of(value).astype(dtype))
+            self._values[value] = Strided.dense(buffer, shape, plain_order(shape))
         return self._values[value]
 
     def shape(self, value: relax.Expr) -> Shape:
@@ -82,7 +89,10 @@ class Values:
         """Bind the variable itself, in the model's own layout, for a node that is not ours."""
         if var in self._undefined:
             self._undefined.remove(var)
-            buffer = self.stored(var, plain_order(self.shape(var))).buffer
+            order = plain_order(self.shape(var))
+            buffer = self.stored(var, order).buffer
+            if buffer.ty.dtype != var.ty.dtype:
+                buffer = self._copy(var, order).buffer
             is_alike = self.calls.parameter(buffer) == self.calls.parameter(var)
             self.calls.bind(var, buffer if is_alike else relax.op.reshape(buffer, var.ty.shape))
 
@@ -147,9 +157,12 @@ class Values:
         if order is None or found.is_dense(order):
             return found
         if (value, order) not in self._copies:
-            copy = view_formula(value, found.shape, own_axes(found.shape))
-            self._copies[value, order] = self._kernel(value, copy, order, may_broadcast=False)
+            self._copies[value, order] = self._copy(value, order)
         return self._copies[value, order]
+
+    def _copy(self, value: relax.Expr, order: Order) -> Strided:
+        copy = view_formula(value, self.shape(value), own_axes(self.shape(value)))
+        return self._kernel(value, copy, order, may_broadcast=False)
 
     def _computed(self, var: relax.Var, waiting: Deferred, order: Order | None) -> Strided:
         formula = waiting.formula
@@ -220,7 +233,7 @@ class Values:
         order: Order,
         into: relax.Var | None = None,
     ) -> relax.Var:
-        result = Parameter(str(var.ty.dtype), tuple(whole.shape[d] for d in order))
+        result = Parameter(self.precisions.stored_type(var), tuple(whole.shape[d] for d in order))
         parameters = (
             *map(self.calls.parameter, inliner.buffers),
             self.calls.parameter(into) if into is not None else result,
@@ -265,7 +278,7 @@ class Values:
         )
         state = begun or _Concatenation(Strided.dense(joined, formula.shape, order), set())
         place = list(self._parts(formula, state.whole))[position]
-        new = Parameter(formula.dtype, tuple(formula.shape[d] for d in order))
+        new = Parameter(self.precisions.stored_type(joined), tuple(formula.shape[d] for d in order))
         buffer = write(
             place,
             self.calls.parameter(place.buffer) if begun else new,

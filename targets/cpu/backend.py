@@ -32,10 +32,7 @@ class CpuBackend:
         self._cpu, self._options = cpu, options
         self.tvm_target = llvm_target(cpu)
         self.kernels = KernelLibrary(
-            accepts=lambda shape: True,
             candidates=lambda task: [Candidate("rule", lambda: self._kernel(task))],
-            prefers_channels_last=True,
-            takes_matrix_products=True,
         )
 
     def _kernel(self, task: Task) -> Kernel:

@@ -1,6 +1,7 @@
 """The CUDA target: which kernels it has, and how the library is made."""
 
 import dataclasses
+import functools
 import platform
 import re
 from pathlib import Path
@@ -10,20 +11,16 @@ from tvm import tirx
 
 from pipeline.errors import InternalError
 from targets.codegen import generate_code, link_library
-from targets.convolution import ConvShape, ConvTask
+from targets.cuda.candidates import candidates
+from targets.cuda.device import device_source
 from targets.cuda.driverless import enable_cuda_builds
-from targets.cuda.formulas import formula_kernel
 from targets.cuda.generic import schedule_generic, without_empty_launches
 from targets.cuda.nvrtc import KernelResources, compile_fatbin, nvrtc_version
 from targets.cuda.spec import CudaSpec
-from targets.cuda.tiled_conv import tiled_conv_kernel
-from targets.cuda.tiling import choose_tiling
 from targets.emitting import emit
 from targets.intrinsics import CUDA_DEFINITIONS
-from targets.kernel_calls import KernelLibrary, Task
-from targets.loops import Candidate, Kernel
+from targets.kernel_calls import KernelLibrary
 from targets.products import BuildOptions, BuiltKernel
-from targets.stages import FormulaTask
 
 
 class CudaBackend:
@@ -39,23 +36,8 @@ class CudaBackend:
         }
         self.tvm_target = tvm.target.Target(device, host=host)
         self.kernels = KernelLibrary(
-            accepts=self._accepts,
-            candidates=lambda task: [Candidate("rule", lambda: self._kernel(task))],
-            prefers_channels_last=False,
-            takes_matrix_products=False,
+            functools.partial(candidates, gpu=gpu), options.precision, options.keep_fp32
         )
-
-    def _accepts(self, shape: ConvShape) -> bool:
-        is_static = all(window == window.usual for window in shape.windows)
-        return is_static and shape.is_flat and choose_tiling(shape.usual, self._gpu) is not None
-
-    def _kernel(self, task: Task) -> Kernel:
-        if isinstance(task, FormulaTask):
-            return formula_kernel(task)
-        assert isinstance(task, ConvTask)
-        tiling = choose_tiling(task.shape.usual, self._gpu)
-        assert tiling is not None
-        return tiled_conv_kernel(task, tiling)
 
     def schedule_generic(self, module: tvm.IRModule) -> tvm.IRModule:
         module = module.clone()
@@ -75,7 +57,7 @@ class CudaBackend:
         link_library(executable, path)
 
     def _compile(self, source: str) -> bytearray:
-        source = CUDA_DEFINITIONS + source
+        source = CUDA_DEFINITIONS + device_source() * ("tvmp::" in source) + source
         emit(self._options.emit, "5-kernels.cu", lambda: source)
         fatbin = compile_fatbin(source, self._gpu.architectures)
         emit(self._options.emit, "6-kernels.ptx", lambda: fatbin.ptx)

@@ -79,7 +79,9 @@ def compile_fatbin(source: str, architectures: tuple[int, ...]) -> Fatbin:
 def _without_unused_headers(source: str) -> str:
     """TVM always includes CUDA's C++ library, which takes a second to parse, for eight typedefs."""
     preamble = re.search(r"#ifdef __CUDACC_RTC__.*?#include <cuda.h>\s*#endif", source, re.DOTALL)
-    if not preamble or re.search(r"std::|#include|__asm__", body := source[preamble.end() :]):
+    if not preamble or re.search(
+        r"std::|#include <cuda/|__asm__", body := source[preamble.end() :]
+    ):
         return source
     widths = {8: "char", 16: "short", 32: "int", 64: "long"}
     typedefs = (

@@ -1,35 +1,111 @@
 """What the kernel rules need to know about a GPU."""
 
+import dataclasses
+import re
 from dataclasses import dataclass
 
+from targets.stages import Precision
+
+WARP = 32
 # CUDA 13 dropped everything before Turing.
 OLDEST_ARCHITECTURE = 75
-FIRST_WITH_TF32 = 80
+FIRST_WITH_TF32 = FIRST_WITH_ASYNC_COPIES = 80
 KNOWN_ARCHITECTURES = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
+_KIB = 1024
 
 
 @dataclass(frozen=True)
 class CudaSpec:
-    """The architectures to build cubins for, oldest first, and the chip to choose tiles for."""
+    """The architectures to build cubins for, oldest first, and the chip to choose tiles for.
+
+    The rates are for one multiprocessor and one cycle. The defaults are an A100's.
+    """
 
     architectures: tuple[int, ...]
     multiprocessors: int = 108
     # Limits that every supported architecture meets.
-    shared_bytes_per_block: int = 48 * 1024
-    registers_per_multiprocessor: int = 64 * 1024
+    shared_bytes_per_block: int = 48 * _KIB
+    registers_per_multiprocessor: int = 64 * _KIB
+    name: str = "a100"
+    shared_bytes_per_multiprocessor: int = 164 * _KIB
+    threads_per_multiprocessor: int = 2048
+    float_products: int = 64
+    # By `mma.sync`, added in float32. The rate for tf32 is half of it.
+    half_products: int = 1024
+    l2_bytes: int = 32
 
     @property
     def label(self) -> str:
         return "cuda:" + ",".join(f"sm_{a}" for a in self.architectures)
 
+    @property
+    def has_async_copies(self) -> bool:
+        return self.architectures[0] >= FIRST_WITH_ASYNC_COPIES
 
-WITHOUT_A_GPU = CudaSpec((80, 90))
+    @property
+    def dynamic_shared_bytes(self) -> int:
+        """What a block can ask for on every GPU that may load the build."""
+        return (99 if self.has_async_copies else 64) * _KIB
 
+    def products_per_cycle(self, precision: Precision) -> int:
+        rates = {"fp32": self.float_products, "tf32": self.half_products // 2}
+        return rates.get(precision, self.half_products)
+
+    def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
+        return min(
+            self.threads_per_multiprocessor // threads,
+            self.registers_per_multiprocessor // (threads * registers),
+            # The driver keeps 1 KiB of each block's.
+            max(self.shared_bytes_per_multiprocessor // (shared_bytes + _KIB), 1),
+            16,
+        )
+
+
+def _chip(name: str, architecture: int, count: int, shared_kib: int, *figures: int) -> CudaSpec:
+    threads, floats, halves, l2_bytes = figures
+    return CudaSpec(
+        (architecture,),
+        count,
+        name=name,
+        shared_bytes_per_multiprocessor=shared_kib * _KIB,
+        threads_per_multiprocessor=threads,
+        float_products=floats,
+        half_products=halves,
+        l2_bytes=l2_bytes,
+    )
+
+
+# From NVIDIA's data sheets, but for L2's rates and the H100's without `wgmma`, which are estimates.
 NAMED_GPUS = {
-    "t4": CudaSpec((75,), multiprocessors=40),
-    "a100": CudaSpec((80,), multiprocessors=108),
-    "a10": CudaSpec((86,), multiprocessors=72),
-    "l4": CudaSpec((89,), multiprocessors=58),
-    "rtx4090": CudaSpec((89,), multiprocessors=128),
-    "h100": CudaSpec((90,), multiprocessors=132),
+    chip.name: chip
+    for chip in (
+        _chip("t4", 75, 40, 64, 1024, 64, 512, 22),
+        _chip("a100", 80, 108, 164, 2048, 64, 1024, 32),
+        _chip("a10", 86, 72, 100, 1536, 128, 512, 20),
+        _chip("l4", 89, 58, 100, 1536, 128, 512, 16),
+        _chip("rtx4090", 89, 128, 100, 1536, 128, 256, 16),
+        _chip("h100", 90, 132, 228, 2048, 128, 1280, 28),
+    )
 }
+
+WITHOUT_A_GPU = dataclasses.replace(NAMED_GPUS["a100"], architectures=(80, 90))
+
+
+def typical_gpu(architecture: int) -> CudaSpec:
+    """The named GPU that is most like those of an architecture."""
+    stand_in = {87: 86, 88: 86, 100: 90, 103: 90, 110: 90, 120: 89, 121: 89}
+    alike = (stand_in.get(architecture, architecture),)
+    chip = next(chip for chip in NAMED_GPUS.values() if chip.architectures == alike)
+    name = chip.name if architecture not in stand_in else f"sm_{architecture}"
+    return dataclasses.replace(chip, architectures=(architecture,), name=name)
+
+
+def detected_gpu(name: str, architecture: int, multiprocessors: int) -> CudaSpec:
+    """From what the driver says. A GPU newer than the compiler takes the latest known code."""
+    known = max(a for a in KNOWN_ARCHITECTURES if a <= architecture)
+    words = re.findall(r"[a-z0-9]+", name.lower().replace("rtx ", "rtx"))
+    named = (NAMED_GPUS[word] for word in words if word in NAMED_GPUS)
+    chip = next((c for c in named if c.architectures == (known,)), typical_gpu(known))
+    if "geforce" in words and known > OLDEST_ARCHITECTURE:  # They add in float32 at half the rate.
+        chip = dataclasses.replace(chip, half_products=NAMED_GPUS["rtx4090"].half_products)
+    return dataclasses.replace(chip, name=name, multiprocessors=multiprocessors)

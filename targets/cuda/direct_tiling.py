@@ -1,4 +1,4 @@
-"""Choose the tiles of the fp32 convolution from its shape and the GPU's description.
+"""Choose the tiles of the direct convolution from its shape and the GPU's description.
 
 The estimate only ranks candidates. It counts issue slots, shared-memory cycles and global traffic,
 and charges for padding, for idle multiprocessors and for too few warps to hide latency.
@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from targets.convolution import ConvShape, ceil_div, round_up
-from targets.cuda.spec import CudaSpec
+from targets.cuda.spec import WARP, CudaSpec
 
-WARP = 32
 BANKS = 32
 # Floats in the widest load, 16 bytes.
 WIDEST = 4
@@ -40,6 +39,9 @@ class Tile:
     @property
     def size(self) -> int:
         return self.filters * self.rows * self.columns
+
+    def __str__(self) -> str:
+        return f"{self.filters}x{self.rows}x{self.columns}"
 
 
 @dataclass(frozen=True)
@@ -221,11 +223,11 @@ def _powers_of_two(needed: int, limit: int) -> list[int]:
     return [1 << p for p in range((needed - 1).bit_length() + 1) if 1 << p <= limit]
 
 
-def candidates(shape: ConvShape) -> Iterator[ConvTiling]:
+def _tilings(shape: ConvShape, least_depth: int) -> Iterator[ConvTiling]:
     filters, height, width = shape.group_filters, shape.rows.outputs, shape.columns.outputs
     thread_filters = {*_powers_of_two(filters, 8), *(f for f in range(3, 13) if filters % f == 0)}
     thread_columns = [*_powers_of_two(width, 4), *([7] if width % 7 == 0 else [])]
-    depths = {min(depth, shape.group_channels) for depth in (1, 4, 8, 16)}
+    depths = {min(depth, shape.group_channels) for depth in (1, 4, 8, 16) if depth >= least_depth}
     for counts in itertools.product(
         sorted(thread_filters), _powers_of_two(height, 2), thread_columns
     ):
@@ -243,10 +245,13 @@ def candidates(shape: ConvShape) -> Iterator[ConvTiling]:
 
 
 @cache
-def choose_tiling(shape: ConvShape, gpu: CudaSpec) -> ConvTiling | None:
+def choose_tiling(
+    shape: ConvShape, gpu: CudaSpec, least_depth: int, excluded: tuple[Tile, ...]
+) -> ConvTiling | None:
     """None where even the smallest tile's halo does not fit, as with a very wide dilation."""
     best, fewest = None, math.inf
-    for tiling in sorted(candidates(shape), key=lambda tiling: -tiling.sums.size):
+    allowed = (each for each in _tilings(shape, least_depth) if each.sums not in excluded)
+    for tiling in sorted(allowed, key=lambda tiling: -tiling.sums.size):
         may_win = tiling.least_cycles(gpu) < fewest and tiling.fits(gpu)
         if may_win and (cycles := tiling.estimated_cycles(gpu)) < fewest:
             best, fewest = tiling, cycles

@@ -5,7 +5,9 @@ weights. Each thread slides the filter over a register tile of filters by rows b
 stage is fetched into registers while this one is computed.
 """
 
+import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,18 +16,39 @@ from tvm.tirx.script import builder as T
 
 from targets.arithmetic import Arithmetic, Expr, ramp
 from targets.convolution import ConvTask, Stored
-from targets.cuda.tiling import WIDEST, ConvTiling
+from targets.cuda.addressing import channel_width, common_factor
+from targets.cuda.device import call, named, pointer, synchronize
+from targets.cuda.direct_tiling import WIDEST, ConvTiling, Tile, choose_tiling
+from targets.cuda.spec import CudaSpec
 from targets.epilogue import apply_epilogue
-from targets.loops import ConvBuffers, Kernel, all_of, conv_function, digits, when
+from targets.loops import Candidate, ConvBuffers, Kernel, all_of, conv_function, digits, when
 from targets.views import BATCH, CHANNEL, COLUMN, ROW
 
 ZERO = tirx.const(0, "float32")
+CANDIDATES = 4
+FLOATS_PER_SECTOR = 8
 
 
-def tiled_conv_kernel(task: ConvTask, tiling: ConvTiling) -> Kernel:
+def direct_candidates(task: ConvTask, gpu: CudaSpec) -> Iterator[Candidate]:
+    """Each has another register tile. Every size but the batch must be fixed."""
+    shape, is_last = task.shape, task.source.placement.stride(CHANNEL) == 1
+    are_floats = task.precision == "fp32" and all(p.dtype == "float32" for p in task.parameters)
+    is_static = all(window == window.usual for window in shape.windows)
+    if not (are_floats and is_static and shape.is_flat and shape.taps > 1):
+        return
+    taken: tuple[Tile, ...] = ()
+    while len(taken) < CANDIDATES and (
+        tiling := choose_tiling(shape.usual, gpu, FLOATS_PER_SECTOR if is_last else 1, taken)
+    ):
+        taken += (tiling.sums,)
+        name = f"direct {tiling.sums} threads {tiling.threads} channels {tiling.channels}"
+        yield Candidate(name, functools.partial(_kernel, task, tiling))
+
+
+def _kernel(task: ConvTask, tiling: ConvTiling) -> Kernel:
     kernel = _TiledConv(task, tiling)
     weight_count = task.shape.groups * tiling.grid.filters * tiling.stages * tiling.staged_weights
-    return Kernel("tiled_conv", conv_function(task, weight_count, kernel.emit), kernel.pack)
+    return Kernel("direct_conv", conv_function(task, weight_count, kernel.emit), kernel.pack)
 
 
 @dataclass(frozen=True)
@@ -45,10 +68,6 @@ def _load(buffer: Expr, start: Expr, width: int) -> list[Expr]:
         return [T.bind(buffer[start])]
     vector = T.bind(tirx.BufferLoad(buffer, [ramp(start, width)]))
     return [tirx.Shuffle([vector], [lane]) for lane in range(width)]
-
-
-def _synchronize() -> None:
-    T.evaluate(T.tvm_storage_sync("shared"))
 
 
 class _TiledConv:
@@ -108,7 +127,7 @@ class _TiledConv:
         self._fetch(0)
         with T.serial(tiling.stages, unroll=False) as stage:
             self._publish()
-            _synchronize()
+            synchronize()
             if tiling.stages > 1:
                 with when(stage + 1 < tiling.stages):
                     self._fetch(stage + 1)
@@ -120,7 +139,7 @@ class _TiledConv:
                     with T.serial(self._shape.rows.taps, unroll=False) as tap_row:
                         self._accumulate(channel, tap_row)
             if tiling.stages > 1:
-                _synchronize()
+                synchronize()
         self._write_results()
 
     def _input_cell(self, turn: int) -> tuple[Expr, Expr, Expr]:
@@ -139,6 +158,9 @@ class _TiledConv:
     def _fetch(self, stage: Expr) -> None:
         """Global memory to registers. Padding becomes zeros here, so there is no padded copy."""
         shape, tiling, placement = self._shape, self._tiling, self._task.source.placement
+        width = channel_width(
+            placement, common_factor(WIDEST, tiling.channels, shape.group_channels)
+        )
         for turn in range(tiling.input_passes):
             row, column, exists = self._input_cell(turn)
             y = T.bind(self._corner.row * shape.rows.stride - shape.rows.pad_before + row)
@@ -148,15 +170,15 @@ class _TiledConv:
             inside = T.bind(
                 all_of(exists, y >= 0, y < shape.rows.size, x >= 0, x < shape.columns.size)
             )
-            for c in range(tiling.channels):
+            for c in range(0, tiling.channels, width):
                 channel = stage * tiling.channels + c
                 reach = (tiling.stages - 1) * tiling.channels + c + 1
                 present = all_of(inside, _below(channel, shape.group_channels, reach))
                 at = placement.pixel_offset(self._image, y, x) + placement.offset(
                     CHANNEL, self._group * shape.group_channels + channel
                 )
-                value = tirx.if_then_else(present, self._buffers.source[at], ZERO)
-                T.buffer_store(self._next_inputs, value, [turn * tiling.channels + c])
+                held = pointer(self._next_inputs, turn * tiling.channels + c)
+                call(named("load_floats", width), held, pointer(self._buffers.source, at), present)
         block = self._group * tiling.grid.filters + self._filter_block
         first = (block * tiling.stages + stage) * tiling.staged_weights
         for turn in range(tiling.weight_passes):
@@ -214,6 +236,8 @@ class _TiledConv:
     def _write_results(self) -> None:
         task, shape, tiling, sums = self._task, self._shape, self._tiling, self._tiling.sums
         block, grid, width = tiling.block, tiling.grid, self._store_width()
+        deep = common_factor(WIDEST, sums.filters, shape.group_filters)
+        deep = channel_width(task.result.placement, deep)
         first_filter = T.bind(self._corner.filter + self._place.filter * sums.filters)
         top = T.bind(self._corner.row + self._place.row * sums.rows)
         left = T.bind(self._corner.column + self._place.column * sums.columns)
@@ -235,20 +259,22 @@ class _TiledConv:
                 _below(left + column, shape.columns.outputs, grid.columns * block.columns),
             )
             with when(inside):
-                for f in range(sums.filters):
+                for f in range(0, sums.filters, deep):
                     with when(
                         _below(first_filter + f, shape.group_filters, grid.filters * block.filters)
                     ):
-                        values = [finished(f, row, column + lane) for lane in range(width)]
+                        values = [
+                            finished(f + i, row, column + j) for i, j in np.ndindex(deep, width)
+                        ]
                         at = offset(task.result, f, row, column)
-                        if width == 1:
+                        if len(values) == 1:
                             T.buffer_store(self._buffers.result, values[0], [at])
                         else:
-                            vector = tirx.Shuffle(values, list(range(width)))
-                            T.buffer_store(self._buffers.result, vector, [ramp(at, width)])
+                            vector = tirx.Shuffle(values, list(range(len(values))))
+                            T.buffer_store(self._buffers.result, vector, [ramp(at, len(values))])
 
     def _store_width(self) -> int:
-        """The widest store whose every address is aligned, and that never crosses a row's end."""
+        """The widest store along a row whose every address is aligned, and that stays in it."""
         placement = self._task.result.placement
         if placement.stride(COLUMN) != 1:
             return 1

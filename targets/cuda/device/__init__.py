@@ -1,0 +1,44 @@
+"""The C++ that kernels call for what TIR cannot say, and the calls to it."""
+
+from functools import cache
+from pathlib import Path
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from targets.arithmetic import Expr
+
+# Each may use those before it.
+_HEADERS = ("vectors.h", "tiles.h", "multiply.h", "splits.h", "softmax.h")
+
+
+@cache
+def device_source() -> str:
+    return "".join(Path(__file__).with_name(name).read_text() for name in _HEADERS)
+
+
+def named(name: str, *parameters: object) -> str:
+    """A function, type or constant of the headers, with any template arguments."""
+    words = (str(p).lower() if isinstance(p, bool) else str(p) for p in parameters)
+    return f"tvmp::{name}" + f"<{', '.join(words)}>" * bool(parameters)
+
+
+def call(function: str, *arguments: Expr) -> None:
+    T.evaluate(tirx.call_extern("void", function, *arguments))
+
+
+def pointer(buffer: Expr, index: Expr = 0) -> Expr:
+    return tirx.address_of(buffer[index])
+
+
+def registers(count: int, dtype: str = "float32", fill: float | None = None) -> Expr:
+    """An array that stays in registers, as long as only unrolled loops index it."""
+    array = T.alloc_buffer((count,), dtype, scope="local")
+    if fill is not None:
+        with T.serial(count, unroll=True) as i:
+            T.buffer_store(array, tirx.const(fill, dtype), [i])
+    return array
+
+
+def synchronize() -> None:
+    T.evaluate(T.tvm_storage_sync("shared"))

@@ -1,0 +1,143 @@
+// A warp's product of two tiles, in each precision.
+//
+// The sums always lie as `mma` has them, in fragments of 16 rows by 8 columns. With g = lane / 4
+// and t = lane % 4, a lane's four are (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
+
+namespace tvmp {
+
+__device__ __forceinline__ unsigned lane_index() { return threadIdx.x % 32; }
+
+__device__ __forceinline__ void load_four_matrices(unsigned* r, unsigned address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(address)
+               : "memory");
+}
+
+__device__ __forceinline__ void load_two_matrices(unsigned* r, unsigned address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(r[0]), "=r"(r[1])
+               : "r"(address)
+               : "memory");
+}
+
+// A tensor core would cut the low bits off, which biases a long sum.
+template <int Count>
+__device__ __forceinline__ void round_to_tf32(unsigned* bits) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits[i]) : "f"(__uint_as_float(bits[i])));
+  }
+}
+
+// One fragment of sums, over 32 bytes of depth.
+template <Precision P>
+__device__ __forceinline__ void multiply_fragments(float* d, const unsigned* a, const unsigned* b) {
+  if constexpr (P == tf32) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  } else {
+#if __CUDA_ARCH__ >= 800
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#else
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      asm volatile(
+          "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+          "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+          : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+          : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(b[k]));
+    }
+#endif
+  }
+}
+
+template <Precision P, int Down, int Across, class Left, class Right, bool RightIsRounded>
+__device__ __forceinline__ void multiply_on_tensor_cores(float* sums, unsigned left,
+                                                         unsigned right) {
+  const unsigned lane = lane_index();
+#pragma unroll
+  for (int chunk = 0; chunk < Left::kChunks; chunk += 2) {
+    unsigned a[4 * Down], b[2 * Across];
+    const unsigned in_left = left + Left::offset(lane % 16, chunk + lane / 16);
+    const unsigned in_right = right + Right::offset(lane % 8, chunk + lane / 8 % 2);
+#pragma unroll
+    for (int i = 0; i < Down; ++i) load_four_matrices(a + 4 * i, in_left + 16 * i * Left::kPitch);
+#pragma unroll
+    for (int j = 0; j + 1 < Across; j += 2) {
+      load_four_matrices(b + 2 * j, in_right + 8 * (j + lane / 16) * Right::kPitch);
+    }
+    if constexpr (Across % 2) {
+      load_two_matrices(b + 2 * (Across - 1), in_right + 8 * (Across - 1) * Right::kPitch);
+    }
+    if constexpr (P == tf32) round_to_tf32<4 * Down>(a);
+    if constexpr (P == tf32 && !RightIsRounded) round_to_tf32<2 * Across>(b);
+#pragma unroll
+    for (int i = 0; i < Down * Across; ++i) {
+      multiply_fragments<P>(sums + 4 * i, a + 4 * (i / Across), b + 2 * (i % Across));
+    }
+  }
+}
+
+template <int Down, int Across, class Left, class Right>
+__device__ __forceinline__ void multiply_floats(float* sums, const unsigned char* left,
+                                                const unsigned char* right) {
+  const unsigned g = lane_index() / 4, t = lane_index() % 4;
+#pragma unroll(Down* Across < 4 ? 2 : 1)
+  for (int chunk = 0; chunk < Left::kChunks; ++chunk) {
+    float4 a[2 * Down];
+#pragma unroll
+    for (int i = 0; i < 2 * Down; ++i) {
+      a[i] = *reinterpret_cast<const float4*>(left + Left::offset(g, chunk) + 8 * i * Left::kPitch);
+    }
+#pragma unroll
+    for (int j = 0; j < 2 * Across; ++j) {
+      const float4 b = *reinterpret_cast<const float4*>(
+          right + Right::offset(2 * t + j % 2, chunk) + 8 * (j / 2) * Right::kPitch);
+#pragma unroll
+      for (int i = 0; i < 2 * Down; ++i) {
+        float& sum = sums[4 * (i / 2 * Across + j / 2) + 2 * (i % 2) + j % 2];
+        sum = fmaf(a[i].w, b.w, fmaf(a[i].z, b.z, fmaf(a[i].y, b.y, fmaf(a[i].x, b.x, sum))));
+      }
+    }
+  }
+}
+
+// sums += left[top...] times the transpose of right[first...], for Down by Across fragments.
+template <Precision P, int Down, int Across, class Left, class Right, bool RightIsRounded>
+__device__ __forceinline__ void multiply(float* sums, const unsigned char* left, int top,
+                                         const unsigned char* right, int first) {
+  left += top * Left::kPitch;
+  right += first * Right::kPitch;
+  if constexpr (P == fp32) {
+    multiply_floats<Down, Across, Left, Right>(sums, left, right);
+  } else {
+    multiply_on_tensor_cores<P, Down, Across, Left, Right, RightIsRounded>(
+        sums, shared_address(left), shared_address(right));
+  }
+}
+
+// A warp's sums to a plain matrix in shared memory, or to its transpose.
+template <int Down, int Across, int Pitch, bool Transposed>
+__device__ __forceinline__ void lay_out(float* matrix, const float* sums, int top, int first) {
+#pragma unroll
+  for (int i = 0; i < 2 * Down * Across; ++i) {
+    const int row = top + 16 * (i / 2 / Across) + 8 * (i % 2) + lane_index() / 4;
+    const int column = first + 8 * (i / 2 % Across) + 2 * (lane_index() % 4);
+    if constexpr (Transposed) {
+      matrix[column * Pitch + row] = sums[2 * i];
+      matrix[(column + 1) * Pitch + row] = sums[2 * i + 1];
+    } else {
+      store<2>(matrix + row * Pitch + column, sums + 2 * i);
+    }
+  }
+}
+
+}  // namespace tvmp

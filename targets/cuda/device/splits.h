@@ -1,0 +1,36 @@
+// Several blocks share a tile's depth. The last to finish adds up the parts, always in the same
+// order, so that the result does not depend on which one that is.
+
+namespace tvmp {
+
+// True in that last block, whose `sums` are then the whole. The counter starts and ends at zero.
+template <int Count, int Threads>
+__device__ __forceinline__ bool join_splits(float* sums, float* workspace, int* counter, int split,
+                                            int splits) {
+  float4* parts = reinterpret_cast<float4*>(workspace) + threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < Count; i += 4) {
+    __stcg(parts + (split * Count + i) / 4 * Threads,
+           make_float4(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]));
+  }
+  __threadfence();
+  __syncthreads();
+  const unsigned last = splits - 1;
+  const bool is_last =
+      threadIdx.x == 0 && atomicInc(reinterpret_cast<unsigned*>(counter), last) == last;
+  if (!__syncthreads_or(is_last)) return false;
+  __threadfence();
+#pragma unroll
+  for (int i = 0; i < Count; ++i) sums[i] = 0;
+#pragma unroll(Count <= 16 ? 4 : 1)
+  for (int part = 0; part < splits; ++part) {
+#pragma unroll
+    for (int i = 0; i < Count; i += 4) {
+      const float4 more = __ldcg(parts + (part * Count + i) / 4 * Threads);
+      sums[i] += more.x, sums[i + 1] += more.y, sums[i + 2] += more.z, sums[i + 3] += more.w;
+    }
+  }
+  return true;
+}
+
+}  // namespace tvmp

@@ -1,0 +1,123 @@
+// Wide loads and stores, and conversions. Any type of two bytes is taken for a half.
+
+namespace tvmp {
+
+enum Precision { fp32, tf32, fp16 };
+
+template <int Bytes>
+struct Bits;
+template <>
+struct Bits<2> {
+  using Type = unsigned short;
+};
+template <>
+struct Bits<4> {
+  using Type = unsigned;
+};
+template <>
+struct Bits<8> {
+  using Type = uint2;
+};
+template <>
+struct Bits<16> {
+  using Type = uint4;
+};
+
+// The widest access to `Count` neighbours.
+template <class T, int Count>
+using Word = typename Bits<(sizeof(T) * Count < 16 ? sizeof(T) * Count : 16)>::Type;
+
+__device__ __forceinline__ float widened(unsigned short half) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+  return value;
+}
+
+// A value beyond the range becomes infinity, so that an overflow shows.
+__device__ __forceinline__ unsigned short narrowed(float value) {
+  unsigned short half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+  return half;
+}
+
+__device__ __forceinline__ unsigned narrowed(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return narrowed(low) | unsigned(narrowed(high)) << 16;
+#endif
+}
+
+// Memory to registers, `Width` neighbours at a time, each lot `step` on from the last.
+// Zeros where the values are not `present`.
+template <int Count, int Width, class T, class Step>
+__device__ __forceinline__ void fetch(T* held, const T* source, Step step, bool present) {
+  using W = Word<T, Width>;
+  constexpr int kEach = sizeof(W) / sizeof(T);
+#pragma unroll
+  for (int i = 0; i < Count; i += kEach) {
+    W word = {};
+    if (present) word = *reinterpret_cast<const W*>(source + i / Width * step + i % Width);
+    memcpy(held + i, &word, sizeof(W));
+  }
+}
+
+// Registers to registers.
+template <int Count, class To, class From>
+__device__ __forceinline__ void convert(To* to, const From* from) {
+  if constexpr (sizeof(To) == sizeof(From)) {
+    memcpy(to, from, Count * sizeof(To));
+  } else if constexpr (sizeof(From) == 2) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      unsigned short half;
+      memcpy(&half, from + i, 2);
+      to[i] = widened(half);
+    }
+  } else if constexpr (Count == 1) {
+    const unsigned short half = narrowed(from[0]);
+    memcpy(to, &half, 2);
+  } else {
+#pragma unroll
+    for (int i = 0; i < Count; i += 2) {
+      const unsigned pair = narrowed(from[i], from[i + 1]);
+      memcpy(to + i, &pair, 4);
+    }
+  }
+}
+
+template <int Count, class T>
+__device__ __forceinline__ void load_floats(float* values, const T* source, bool present) {
+  T held[Count];
+  fetch<Count, Count>(held, source, 0, present);
+  convert<Count>(values, held);
+}
+
+// Registers to memory, in the memory's type.
+template <int Count, class To, class From>
+__device__ __forceinline__ void store(To* destination, const From* values) {
+  using W = Word<To, Count>;
+  constexpr int kEach = sizeof(W) / sizeof(To);
+#pragma unroll
+  for (int i = 0; i < Count; i += kEach) {
+    To converted[kEach];
+    convert<kEach>(converted, values + i);
+    W word;
+    memcpy(&word, converted, sizeof(W));
+    *reinterpret_cast<W*>(destination + i) = word;
+  }
+}
+
+// Over each `Size` neighbouring threads of a warp.
+template <int Size>
+__device__ __forceinline__ float team_sum(float value) {
+#pragma unroll
+  for (int distance = Size / 2; distance; distance /= 2) {
+    value += __shfl_xor_sync(~0u, value, distance);
+  }
+  return value;
+}
+
+}  // namespace tvmp

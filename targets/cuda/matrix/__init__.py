@@ -1,0 +1,1 @@
+"""Kernels that multiply tiles in shared memory: convolution, matrix products and attention."""

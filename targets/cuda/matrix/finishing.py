@@ -1,0 +1,99 @@
+"""Take a block's sums through shared memory, so that neighbouring threads store neighbours."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tvm.tirx.script import builder as T
+
+from targets.arithmetic import Expr
+from targets.convolution import ceil_div
+from targets.cuda.addressing import common_factor
+from targets.cuda.device import call, named, pointer, registers, synchronize
+from targets.cuda.matrix.loading import shared_view
+from targets.cuda.matrix.tiling import FRAGMENT_COLUMNS, FRAGMENT_ROWS, BlockShape
+from targets.cuda.results import Access, Results
+from targets.cuda.spec import WARP
+from targets.epilogue import RESULT
+from targets.loops import all_of, bound, when
+from targets.matrix_tasks import Matrix
+from targets.symbols import in_kernel
+from targets.terms import Size
+
+# A thread that read more sums at once would meet its neighbours in the banks.
+COLUMNS_AT_ONCE = 4
+SLOTS = 4
+
+
+@dataclass(frozen=True)
+class Destination:
+    """`row` tells where a row of the tile goes, in the form that `results` takes, and if it does.
+
+    The tile starts at `first_column`. Columns from `limit` on, if there is one, are dropped.
+    """
+
+    results: Results
+    row: Callable[[Expr], tuple[Any, Expr]]
+    first_column: Expr
+    limit: Expr
+    along_rows: bool = False
+
+
+def matrix_results(matrix: Matrix, buffer: Expr, start: Expr, columns: Size) -> Results:
+    count = 1
+    if matrix.column_stride == 1:
+        count = common_factor(COLUMNS_AT_ONCE, columns, matrix.start, matrix.row_stride)
+
+    def address(row: Expr, column: Expr) -> Expr:
+        return start + row * in_kernel(matrix.row_stride) + column * in_kernel(matrix.column_stride)
+
+    return Results(RESULT, (), Access(buffer, address, count), count, SLOTS)
+
+
+def warp_corner(shape: BlockShape, thread: Expr) -> tuple[Expr, Expr]:
+    """The first row and column of the tile that are this thread's warp's."""
+    warp = thread // WARP
+    return (
+        bound(warp // shape.warps_across * shape.down * FRAGMENT_ROWS),
+        bound(warp % shape.warps_across * shape.across * FRAGMENT_COLUMNS),
+    )
+
+
+def write_sums(shape: BlockShape, sums: Expr, memory: Expr, thread: Expr, to: Destination) -> None:
+    """It takes over the shared memory."""
+    results, matrix, pitch = to.results, shared_view(memory, "float32"), shape.pitch(to.along_rows)
+    synchronize()
+    lay_out = named("lay_out", shape.down, shape.across, pitch, to.along_rows)
+    call(lay_out, pointer(matrix), pointer(sums), *warp_corner(shape, thread))
+    synchronize()
+
+    across = shape.columns // results.count
+    turns = ceil_div(shape.rows * across, shape.threads)
+    slots = min(results.slots, turns)
+
+    def place(turn: Expr) -> tuple[Any, Expr, Expr, Expr]:
+        item = turn * shape.threads + thread
+        if to.along_rows:
+            row, column = item % shape.rows, item // shape.rows
+            within = column * pitch + row
+        else:
+            row, column = item // across, item % across * results.count
+            within = row * pitch + column
+        target, exists = to.row(bound(row))
+        column = bound(to.first_column + column)
+        is_inside = all_of(
+            item < shape.rows * across, exists, to.limit is None or column < to.limit
+        )
+        return target, column, within, is_inside
+
+    with T.serial(ceil_div(turns, slots), unroll=False) as lot:
+        with T.serial(slots, unroll=True) as slot:
+            target, column, _, is_inside = place(lot * slots + slot)
+            results.fetch(slot, target, column, is_inside)
+        with T.serial(slots, unroll=True) as slot:
+            target, column, within, is_inside = place(lot * slots + slot)
+            with when(is_inside):
+                values = registers(results.count)
+                load = named("load_floats", results.count)
+                call(load, pointer(values), pointer(matrix, within), True)
+                results.store(slot, target, column, values)

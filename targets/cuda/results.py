@@ -1,0 +1,80 @@
+"""Finish a kernel's sums: fetch the epilogue's operands, apply it, and store, in wide accesses."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm.tirx.script import builder as T
+
+from targets.arithmetic import Arithmetic, Expr
+from targets.convolution import ConvTask, Stored
+from targets.cuda.addressing import Pixel, channel_width
+from targets.cuda.device import call, named, pointer, registers
+from targets.epilogue import apply_epilogue
+from targets.terms import Value
+from targets.views import CHANNEL
+
+
+@dataclass(frozen=True)
+class Access:
+    """`address` takes a row, in whatever form the kernel has it, and a column.
+
+    One access reaches `width` columns.
+    """
+
+    buffer: Expr
+    address: Callable[[Any, Expr], Expr]
+    width: int
+
+
+class Results:
+    """For `count` neighbouring columns at a time.
+
+    Operands wait in one of several slots, so that a thread can have many loads in flight.
+    """
+
+    def __init__(
+        self, epilogue: Value, operands: Sequence[Access], result: Access, count: int, slots: int
+    ) -> None:
+        self.count, self.slots = count, slots
+        self._epilogue, self._result = epilogue, result
+        self._operands = [(access, registers(slots * count)) for access in operands]
+
+    def fetch(self, slot: Expr, row: Any, column: Expr, present: Expr = True) -> None:
+        for access, held in self._operands:
+            with T.serial(self.count // access.width, unroll=True) as part:
+                first = part * access.width
+                call(
+                    named("load_floats", access.width),
+                    pointer(held, slot * self.count + first),
+                    pointer(access.buffer, access.address(row, column + first)),
+                    present,
+                )
+
+    def store(self, slot: Expr, row: Any, column: Expr, sums: Expr, start: Expr = 0) -> None:
+        """Of `sums`, those from `start` on."""
+        values, result = registers(self.count), self._result
+        with T.serial(self.count, unroll=True) as i:
+            operands = [held[slot * self.count + i] for _, held in self._operands]
+            value = apply_epilogue(self._epilogue, sums[start + i], operands, Arithmetic("local"))
+            T.buffer_store(values, value, [i])
+        with T.serial(self.count // result.width, unroll=True) as part:
+            first = part * result.width
+            place = pointer(result.buffer, result.address(row, column + first))
+            call(named("store", result.width), place, pointer(values, first))
+
+
+def conv_results(
+    task: ConvTask, buffers: Sequence[Expr], count: int, slots: int, first_filter: Expr = 0
+) -> Results:
+    """Rows are pixels, and columns are filters. `buffers` are the operands' and the result's."""
+
+    def access(stored: Stored, buffer: Expr) -> Access:
+        def address(pixel: Pixel, column: Expr) -> Expr:
+            placement = stored.placement
+            return pixel.offset(placement) + placement.offset(CHANNEL, first_filter + column)
+
+        return Access(buffer, address, channel_width(stored.placement, count))
+
+    *operands, result = map(access, (*task.operands, task.result), buffers)
+    return Results(task.epilogue, operands, result, count, slots)
