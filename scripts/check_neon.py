@@ -15,7 +15,7 @@ import onnx
 
 import pipeline
 from frontends.onnx_runtime import onnxruntime
-from pipeline import compiling
+from pipeline import build_options
 from pipeline.scratch import scratch_folder
 from pipeline.verification.comparison import Tolerance, compare_output
 from targets.cpu.spec import CPU_LEVELS
@@ -53,7 +53,7 @@ def main() -> int:
     x = rng.standard_normal((2, 3, 45, 38), np.float32)
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
     # The product builds only for its own processor family, since it cannot verify another.
-    compiling.resolve_target = lambda *_: CPU_LEVELS["armv8-a"]
+    build_options.resolve_target = lambda *_: CPU_LEVELS["armv8-a"]
     compiled = pipeline.compile(model, target="cpu", verify=False)
     with scratch_folder() as folder:
         compiled.save(folder / "model.tvmp")

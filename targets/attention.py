@@ -47,9 +47,9 @@ def compute_product(values: Values, var: relax.Var, order: Order) -> Strided | N
         return None
     inliner = values.inliner(var)
     left, right = map(values.stored, waiting[var].formula.inputs)
-    matrices = [_matrix(inliner, each, batch) for each in (left, right, result)]
+    a, b, c = (_matrix(inliner, each, batch) for each in (left, right, result))
     axes = tuple(each for each in batch if each != 0)
-    return computed(ProductTask((), axes, shape[-2], left.shape[-1], shape[-1], *matrices), inliner)
+    return computed(ProductTask((), axes, shape[-2], left.shape[-1], shape[-1], a, b, c), inliner)
 
 
 def _matrix(inliner: Inliner, tensor: Strided, batch: Sequence[Value]) -> Matrix:

@@ -108,13 +108,11 @@ class Calls:
     ) -> relax.Var:
         def flattened(buffer: relax.Expr) -> relax.Expr:
             whole = self.parameter(buffer)
-            if len(whole.shape) == 1:
-                return buffer
+            if isinstance(buffer, tvm.ir.GenericConst):
+                return relax.const(array_of(buffer).ravel())
             flat = relax.DataflowVar(
                 "flat", relax.TensorType([math.prod(whole.shape)], whole.dtype)
             )
-            if isinstance(buffer, tvm.ir.GenericConst):
-                return relax.const(array_of(buffer).ravel())
             self.bind(flat, relax.op.reshape(buffer, flat.ty.shape))
             return flat
 

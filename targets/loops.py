@@ -71,7 +71,7 @@ def passed_symbols(task: _Task) -> list[Term]:
 def kernel_function(
     task: _Task, body: Callable[[list[Expr]], None], extra: Sequence[Parameter] = ()
 ) -> tirx.PrimFunc:
-    """`body` gets the flat buffers, with the `extra` ones before the result. Bools are held as int8."""
+    """`body` gets the flat buffers, with the `extra` ones before the result. Bools are int8."""
 
     def dimension(size: Size) -> Expr:
         if isinstance(size, int):

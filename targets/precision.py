@@ -1,6 +1,6 @@
-"""What a lower precision changes: the type that each layer multiplies in, and each value is kept in.
+"""What a lower precision changes: the types that layers multiply in, and values are kept in.
 
-The graph stays float32, and so does all arithmetic but the multiplications on tensor cores. A kernel
+The graph stays float32, and so does all arithmetic but the multiplications of layers. A kernel
 converts as it loads and stores, so no cast is ever a kernel, and nothing inside one is rounded.
 
 In fp16 a value is kept as a half if a layer reads it, or if it is an activation on its way to one.
@@ -128,7 +128,7 @@ def _is_table(value: relax.Expr) -> bool:
 
 
 class _Ranges:
-    """Which values have about the magnitude of a layer's result, and which of them come from one."""
+    """Which values have the magnitude of a layer's result, and which of them come from one."""
 
     def __init__(self) -> None:
         self.activations: set[relax.Expr] = set()

@@ -1,6 +1,5 @@
 """TVM's own schedule as a candidate: it computes the sums, and a second launch finishes them."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -31,8 +30,9 @@ def tvm_candidates(task: ConvTask | ProductTask) -> Iterator[Candidate]:
     if any(term.op == "symbol" for term in walk(*terms_in(task))):
         return
     if all(math.prod(parameter.shape) <= MAX_ELEMENTS for parameter in task.parameters):
-        build = _convolution if isinstance(task, ConvTask) else _product
-        yield Candidate("tvm", functools.partial(build, task))
+        yield Candidate(
+            "tvm", lambda: _convolution(task) if isinstance(task, ConvTask) else _product(task)
+        )
 
 
 def _unravelled(index: Expr, extents: Sequence[int]) -> list[Expr]:

@@ -28,9 +28,11 @@ def candidates(task: Task, gpu: CudaSpec) -> Iterator[Candidate]:
         yield from formula_candidates(task, gpu)
     elif isinstance(task, AttentionTask):
         yield from attention_candidates(task, gpu)
+    elif isinstance(task, ProductTask):
+        yield from product_candidates(task, gpu)
+        yield from tvm_candidates(task)
     else:
-        is_product = isinstance(task, ProductTask)
-        yield from product_candidates(task, gpu) if is_product else _convolutions(task, gpu)
+        yield from _convolutions(task, gpu)
         yield from tvm_candidates(task)
 
 

@@ -114,13 +114,13 @@ def test_a_dynamic_batch_uses_our_kernels(assert_matches_onnxruntime):
         assert origins(assert_matches_onnxruntime(model, {"x": x})) == ["rule", "rule"]
 
 
-def test_dynamic_image_sizes_and_weights(assert_matches_onnxruntime, device):
+def test_dynamic_image_sizes_and_weights(assert_matches_onnxruntime):
     compiled = assert_matches_onnxruntime(
         """g (float[1,2,h,w] x, float[1,2,4,4] z, float[3,2,2,2] v)
             => (float[1,3,?,?] y, float[1,3,3,3] u) { y = Conv(x, k)  u = Conv(z, v) }""",
         k=(3, 2, 2, 2),
     )
-    assert origins(compiled) == ["rule" if device == "cpu" else "generic", "generic"]
+    assert origins(compiled) == ["rule", "generic"]
 
 
 def test_without_winograd_nan_and_infinity_land_where_they_should(assert_matches_onnxruntime):

@@ -5,8 +5,8 @@ namespace tvmp {
 
 // True in that last block, whose `sums` are then the whole. The counter starts and ends at zero.
 template <int Count, int Threads>
-__device__ __forceinline__ bool join_splits(float* sums, float* workspace, int* counter, int split,
-                                            int splits) {
+__device__ __forceinline__ bool join_splits(float* sums, float* workspace, float* counter,
+                                            int split, int splits) {
   float4* parts = reinterpret_cast<float4*>(workspace) + threadIdx.x;
 #pragma unroll
   for (int i = 0; i < Count; i += 4) {

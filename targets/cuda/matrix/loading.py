@@ -23,10 +23,14 @@ ASYNC_STAGES = (2, 3, 4)
 
 
 class Source(Protocol):
-    """A matrix of which each step needs another tile. `stride` is from column to column."""
+    """A matrix of which each step needs another tile."""
 
-    buffer: Expr
-    stride: Expr
+    @property
+    def buffer(self) -> Expr: ...
+
+    @property
+    def stride(self) -> Expr:
+        """From column to column."""
 
     def describe(self, row: Expr) -> tuple[Expr, ...]:
         """What is worth working out just once for a row of the tile."""

@@ -64,7 +64,7 @@ class Patch:
 
     @cached_property
     def pitch(self) -> int:
-        """A warp that covers two rows of pixels should find them in opposite halves of the banks."""
+        """A warp that covers two rows of pixels should find them in different banks."""
         least = self.phase_length * self.shape.columns.stride
         step = self.shape.rows.stride * np.dtype(self.dtype).itemsize
         apart = (p for p in range(least, least + 64) if p * step % _BANK_BYTES == _BANK_BYTES // 2)
@@ -81,7 +81,7 @@ class Patch:
 
 
 class PatchSource:
-    """Copies the patch at a pixel `corner`, as (image, row, column), to `buffer` from `start` on."""
+    """`fill` copies the patch at a pixel, (image, row, column), to `buffer` from `start` on."""
 
     stride = 0
 

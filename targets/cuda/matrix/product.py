@@ -48,7 +48,9 @@ def rows_from(
 def product_candidates(task: ProductTask, gpu: CudaSpec) -> Iterator[Candidate]:
     problem = Problem(
         iterations(task.batch),
-        *map(nominal, (task.rows, task.columns, task.depth)),
+        nominal(task.rows),
+        nominal(task.columns),
+        nominal(task.depth),
         feed_of(task, task.left, task.depth),
         feed_of(task, task.right.transposed, task.depth),
         has_fixed_depth=isinstance(task.depth, int),

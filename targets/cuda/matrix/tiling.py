@@ -22,6 +22,8 @@ from targets.stages import Precision
 FRAGMENT_ROWS, FRAGMENT_COLUMNS = 16, 8
 # What the blocks of a split product leave their parts in, and the counters before that.
 WORKSPACE_FLOATS, COUNTERS = 1 << 21, 1024
+# A shorter part does not repay the wait for the others.
+MIN_CHUNKS_PER_SPLIT = 32
 MAX_THREADS = 256
 SCHEDULERS = 4
 SHARED_BYTES_PER_CYCLE = 128
@@ -123,7 +125,9 @@ class Tiling:
     @property
     def patch(self) -> Patch | None:
         problem = self.problem
-        return problem.thin and _patch(problem.thin, tile_type(problem.precision), self.shape.rows)
+        if problem.thin is None:
+            return None
+        return _patch(problem.thin, tile_type(problem.precision), self.shape.rows)
 
     @cached_property
     def tiles(self) -> int:
@@ -181,8 +185,8 @@ class Tiling:
         products = shape.rows * shape.columns * self.depth
         arithmetic = products / gpu.products_per_cycle(problem.precision)
         if problem.precision == "fp32":
-            reads = 2 * (shape.down + shape.across) * self.chunks
-            instructions, read_cycles = products // shape.threads + reads, 2 * reads
+            reads = 2.0 * (shape.down + shape.across) * self.chunks
+            instructions, read_cycles = products / shape.threads + reads, 2 * reads
         else:
             reads = (shape.down + shape.across / 2) * self.chunks / 2
             instructions, read_cycles = shape.sums * self.chunks / 8 + reads, 4 * reads
@@ -252,7 +256,7 @@ def _splits(tiling: Tiling, gpu: CudaSpec) -> Iterator[int]:
             blocks = tiling.tiles * splits
             has_room = blocks * tiling.shape.rows * tiling.shape.columns <= WORKSPACE_FLOATS
             has_room &= blocks <= min(2 * gpu.multiprocessors, COUNTERS)
-            if has_room and tiling.steps >= 2 * splits:
+            if has_room and tiling.steps * tiling.chunks >= MIN_CHUNKS_PER_SPLIT * splits:
                 yield splits
 
 

@@ -45,11 +45,11 @@ def test_a_compiler_error_is_ours_and_is_quoted():
         compile_fatbin("__global__ void k() { undefined_name(); }", (80,))
 
 
-def test_a_halo_too_wide_for_shared_memory_falls_back():
+def test_a_halo_too_wide_for_shared_memory_needs_no_patch():
     model = parse_model(
         "g (float[1,1,420,420] x) => (float[1,2,20,20] y) { y = Conv <dilations = [200,200]> (x, w) }",
         w=(2, 1, 3, 3),
     )
     compiled = pipeline.compile(model, target="cuda:sm_75")
-    assert [kernel.origin for kernel in compiled.kernels] == ["generic"]
+    assert [kernel.name for kernel in compiled.kernels] == ["implicit_conv_0"]
     assert compiled.verification.passed
