@@ -69,7 +69,8 @@ def native_executor(artifact: Artifact, choice: DeviceChoice) -> Executor:
     check_tvm_version(artifact.manifest)
     # Imported here, so that a model can be built, inspected and saved without loading TVM.
     import_ffi_without_torch()
-    from pipeline.runtime.executors import CpuExecutor, GpuExecutor
+    from pipeline.runtime.cuda.executor import GpuExecutor
+    from pipeline.runtime.executors import CpuExecutor
 
     if target.kind == "cpu":
         return CpuExecutor(artifact, choice.threads or default_threads())

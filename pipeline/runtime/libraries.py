@@ -5,7 +5,7 @@ import hashlib
 import importlib.util
 import os
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -24,6 +24,7 @@ class ModelLibrary:
 
     module: tvm_ffi.Module
     symbols: ctypes.CDLL
+    launching: threading.Lock = field(default_factory=threading.Lock)
 
 
 # Native code cannot safely be unloaded, so each distinct library is loaded once, for good.

@@ -3,7 +3,7 @@
 import itertools
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from pipeline.runtime import tensors
 from pipeline.runtime.artifact import Artifact, write_artifact
 from pipeline.runtime.devices import DeviceChoice, Executor, native_executor
 from pipeline.runtime.manifest import KernelInfo
-from pipeline.runtime.signature import TensorSpec, checked_inputs, format_shape, quoted
+from pipeline.runtime.signature import TensorSpec, check_names, checked_inputs, format_shape, quoted
 from pipeline.runtime.verdict import Verification
 
 
@@ -41,7 +41,7 @@ class Model:
         self._binding = threading.Lock()
         self._draws = artifact.manifest.draws
         self._output_names = [spec.name for spec in self.outputs]
-        self._no_destinations = [None] * len(self.outputs)
+        self._no_destinations: list[Any] = [None] * len(self.outputs)
         # The names, types and shapes of the last inputs that were found to fit.
         self._accepted: list[tuple[str, np.dtype | None, tuple[int, ...]]] = [
             (spec.name, None, ()) for spec in self.inputs
@@ -78,14 +78,23 @@ class Model:
         return self._bound().device
 
     def run(
-        self, inputs: Mapping[str, ArrayLike], *, out: Mapping[str, np.ndarray] | None = None
+        self, inputs: Mapping[str, ArrayLike], *, out: Mapping[str, Any] | None = None
     ) -> dict[str, np.ndarray]:
         """The outputs by name, in the graph's order.
 
-        They are new arrays, except for those that `out` supplies to be filled.
+        They are new arrays, except for those that `out` supplies to be filled. Inputs, and entries
+        of `out`, may also be tensors on the model's GPU.
         """
-        arrays = self._checked(inputs)
-        destinations = self._checked_destinations(out) if out else self._no_destinations
+        destinations = self._no_destinations if out is None else self._checked_destinations(out)
+        arrays = self._like_the_last(inputs)
+        if arrays is None or out:
+            check_names(self.inputs, inputs)
+            if any(map(tensors.is_on_gpu, (*inputs.values(), *destinations))):
+                values = [inputs[spec.name] for spec in self.inputs]
+                results = self._run_on_gpu(values, destinations, stay=False)
+                return dict(zip(self._output_names, results, strict=True))
+        if arrays is None:
+            arrays = self._checked(inputs)
         if self._draws:
             arrays.append(self._next_state())
         results = (self._executor or self._bound()).run(arrays, destinations)
@@ -96,20 +105,16 @@ class Model:
         outputs = {}
         for spec, result, given in zip(self.outputs, results, destinations, strict=True):
             if given is not None and result is not given:
-                if given.shape != result.shape:
-                    raise InputError(
-                        f'out["{spec.name}"] has shape {format_shape(given.shape)}, but the output '
-                        f"has {format_shape(result.shape)}.\nPass an array of that shape."
-                    )
+                _check_takes(spec, given, result)
                 given[...] = result
             outputs[spec.name] = result if given is None else given
         return outputs
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: Any, out: Mapping[str, Any] | None = None) -> Any:
         """Take the inputs in order, and return the one output or a tuple of them.
 
         The outputs are torch tensors if any input is one, and else numpy arrays. They stay on the
-        GPU if an input is there.
+        GPU if an input is there. `out` is as for `run`.
         """
         if len(inputs) != len(self.inputs):
             raise InputError(
@@ -122,15 +127,19 @@ class Model:
             feeds[name] = value
             are_arrays = are_arrays and type(value) is np.ndarray
         if are_arrays:
-            results = [*self.run(feeds).values()]
-        elif any(map(tensors.is_on_gpu, inputs)):
-            executor = self._bound()
-            staged = tensors.gpu_inputs(self.inputs, inputs, executor)
-            staged += [self._next_state()] if self._draws else []
-            results = tensors.like(inputs, executor.run_in_place(staged))  # type: ignore[attr-defined]
+            results = [*self.run(feeds, out=out).values()]
+            return results[0] if len(results) == 1 else tuple(results)
+        given = self._no_destinations if out is None else self._checked_destinations(out)
+        if any(map(tensors.is_on_gpu, inputs)):
+            results = self._run_on_gpu(inputs, given, stay=True)
         else:
             arrays = {name: tensors.as_array(name, value) for name, value in feeds.items()}
-            results = tensors.like(inputs, [*self.run(arrays).values()])
+            results = [*self.run(arrays, out=out).values()]
+        if any(map(tensors.is_torch, inputs)):
+            pairs = zip(results, given, strict=True)
+            results = [
+                result if result is own else tensors.as_torch(result) for result, own in pairs
+            ]
         return results[0] if len(results) == 1 else tuple(results)
 
     def __reduce__(self) -> tuple[type["Model"], tuple[Any, ...]]:
@@ -151,20 +160,36 @@ class Model:
                 self._executor = self._bind(self._artifact, self._choice)
             return self._executor
 
-    def _checked(self, inputs: Mapping[str, ArrayLike]) -> list[np.ndarray]:
-        """The full check takes longer than a small model does, so inputs like the last skip it."""
+    def _run_on_gpu(self, values: Sequence[Any], given: Sequence[Any], stay: bool) -> list[Any]:
+        executor: Any = self._executor or self._bound()
+        for spec, value in zip(self.inputs, values, strict=True):
+            tensors.check_device(f'input "{spec.name}"', value, executor)
+        for spec, value in zip(self.outputs, given, strict=True):
+            tensors.check_device(f'out["{spec.name}"]', value, executor)
+        from pipeline.runtime.cuda.borrowing import GpuCall  # It loads TVM, as binding has done.
+
+        call = GpuCall(executor, [*values, *given])
+        inputs, out = call.inputs(self.inputs, values), call.destinations(self.outputs, given)
+        results = call.run(inputs + ([self._next_state()] if self._draws else []), out, stay)
+        for spec, own, view, result in zip(self.outputs, given, out, results, strict=True):
+            if view is not None and result is not own:
+                _check_takes(spec, view, result)
+        return results
+
+    def _like_the_last(self, inputs: Mapping[str, ArrayLike]) -> list[np.ndarray] | None:
+        """The full check takes longer than a small model does, so such inputs skip it."""
         accepted = self._accepted
-        if type(inputs) is dict and len(inputs) == len(accepted):
-            arrays = []
-            for name, dtype, shape in accepted:
-                array = inputs.get(name)
-                if type(array) is not np.ndarray or array.dtype is not dtype:
-                    break
-                if array.shape != shape:
-                    break
-                arrays.append(array)
-            else:
-                return arrays
+        if type(inputs) is not dict or len(inputs) != len(accepted):
+            return None
+        arrays = []
+        for name, dtype, shape in accepted:
+            array = inputs.get(name)
+            if type(array) is not np.ndarray or array.dtype is not dtype or array.shape != shape:
+                return None
+            arrays.append(array)
+        return arrays
+
+    def _checked(self, inputs: Mapping[str, ArrayLike]) -> list[np.ndarray]:
         arrays = checked_inputs(self.inputs, inputs)
         pairs = zip(self.inputs, arrays, strict=True)
         self._accepted = [(spec.name, array.dtype, array.shape) for spec, array in pairs]
@@ -173,20 +198,36 @@ class Model:
     def _next_state(self) -> np.ndarray:
         return random_state(self._seed, next(self._runs))
 
-    def _checked_destinations(self, out: Mapping[str, np.ndarray]) -> list[np.ndarray | None]:
+    def _checked_destinations(self, out: Mapping[str, Any]) -> list[Any]:
         dtypes = {spec.name: spec.dtype for spec in self.outputs}
+        if not isinstance(out, Mapping):
+            raise InputError(
+                f"out must be a dict from name to array, not a {type(out).__name__}.\n"
+                f"The model's outputs are {quoted([*dtypes])}."
+            )
         for name, array in out.items():
             if name not in dtypes:
                 raise InputError(
                     f'the model has no output "{name}".\nIts outputs are {quoted([*dtypes])}.'
                 )
+            if tensors.is_on_gpu(array):
+                continue
             is_array = isinstance(array, np.ndarray) and array.dtype == dtypes[name]
             if not (is_array and array.flags.c_contiguous and array.flags.writeable):
                 raise InputError(
                     f'out["{name}"] cannot take the output.\n'
-                    f"Pass a writable, C-contiguous numpy array of {dtypes[name]}."
+                    f"Pass a writable, C-contiguous numpy array of {dtypes[name]}, "
+                    "or a tensor on the model's GPU."
                 )
         return [out.get(spec.name) for spec in self.outputs]
+
+
+def _check_takes(spec: TensorSpec, given: Any, result: Any) -> None:
+    if given.shape != result.shape:
+        raise InputError(
+            f'out["{spec.name}"] has shape {format_shape(given.shape)}, but the output '
+            f"has {format_shape(result.shape)}.\nPass an array of that shape."
+        )
 
 
 def check_seed(seed: int) -> None:

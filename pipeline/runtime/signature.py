@@ -31,6 +31,13 @@ def quoted(names: Sequence[str]) -> str:
 
 def checked_inputs(specs: Sequence[TensorSpec], given: Mapping[str, ArrayLike]) -> list[np.ndarray]:
     """The inputs in the model's order, contiguous and of its types."""
+    check_names(specs, given)
+    arrays = [as_input(spec, given[spec.name]) for spec in specs]
+    check_shapes(specs, [array.shape for array in arrays])
+    return arrays
+
+
+def check_names(specs: Sequence[TensorSpec], given: Mapping[str, object]) -> None:
     names = [spec.name for spec in specs]
     if not isinstance(given, Mapping):
         raise InputError(
@@ -43,9 +50,6 @@ def checked_inputs(specs: Sequence[TensorSpec], given: Mapping[str, ArrayLike]) 
         )
     if missing := [name for name in names if name not in given]:
         raise InputError(f"input {quoted(missing)} is missing.\nGive each of {quoted(names)}.")
-    arrays = [as_input(spec, given[spec.name]) for spec in specs]
-    check_shapes(specs, [array.shape for array in arrays])
-    return arrays
 
 
 def check_shapes(specs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...]]) -> None:

@@ -1,6 +1,7 @@
 """`model(*tensors)`, and who owns the memory that goes in and comes out."""
 
 import contextlib
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -11,6 +12,7 @@ from pipeline.workers import Worker
 from targets.cuda.emulator.environment import EmulatedGpu, emulator_environment
 from tests.conftest import CUDA, needs_gpu
 from tests.models import parse_model
+from tests.pipeline.runtime.gpu_libraries import DeviceArray, fetched
 
 # Larger than the library, so that results are handed over and not copied.
 SIZE = 1 << 18
@@ -136,19 +138,21 @@ def test_torch_tensors_stay_on_a_real_gpu():
 
 def call_with_device_memory(_progress, path):
     model, other = pipeline.load(path), pipeline.load(path, device="cuda:1")
-    executor = model._bound()
-    x = executor._uploaded(X)
-    calls = [model(x, S), model(x, 2 * S)]
-    addresses = [tensor.data_ptr() for tensor in (x, *calls[0], *calls[1], *executor._weights)]
-    assert len(set(addresses)) == len(addresses)
+    x = DeviceArray(X)
+    calls = [model(x, factor * S) for factor in (1, 2, 3)]
+    tensors = (x.tensor, *itertools.chain(*calls), *model._bound()._weights)
+    assert len({tensor.data_ptr() for tensor in tensors}) == len(tensors)
     assert {tensor.__dlpack_device__() for tensor in calls[0]} == {(2, 0)}
     with pytest.raises(pipeline.InputError, match="is on cuda:0, but the model runs on"):
         other(x, S)
     with pytest.raises(pipeline.InputError, match="has dtype float64"):
-        model(executor._uploaded(X.astype("d")), S)
+        model(DeviceArray(X.astype("d")), S)
     with pytest.raises(pipeline.InputError, match='axis "n"'):
         model(x, S[:1])
-    return [tuple(executor._fetched(tensor, None) for tensor in call) for call in calls]
+    with pytest.raises(pipeline.InputError, match="share memory"):
+        model(x, S, out={"sum": x, "again": x})
+    _, *others = model(x, 4 * S, out={"sum": x})
+    return [tuple(map(fetched, call)) for call in (*calls, (x.tensor, *others))]
 
 
 def test_tensors_stay_on_an_emulated_gpu(tmp_path):
@@ -156,4 +160,4 @@ def test_tensors_stay_on_an_emulated_gpu(tmp_path):
     job = f"{__name__}:{call_with_device_memory.__name__}"
     with contextlib.closing(Worker(emulator_environment(EmulatedGpu(devices=2)))) as worker:
         results = worker.call("rehearsing", job, tmp_path / "m.tvmp")
-    np.testing.assert_equal(results, [expected(X, S), expected(X, 2 * S)])
+    np.testing.assert_equal(results, [expected(X, factor * S) for factor in (1, 2, 3, 4)])

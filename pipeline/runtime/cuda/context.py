@@ -1,0 +1,145 @@
+"""What one call at a time uses on a GPU, and the order of its work there."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import tvm_ffi
+
+from pipeline.runtime.cuda import calls
+from pipeline.runtime.cuda.memory import DeviceMemory, PinnedBuffer, copy_on_device, grown
+from pipeline.runtime.cuda.replay import Replay
+from pipeline.runtime.cuda.tracing import ReadBack, Trace
+from pipeline.runtime.executors import byte_size
+
+# An array in the host's memory, or a compact tensor on the GPU.
+Data: TypeAlias = np.ndarray | tvm_ffi.Tensor
+
+
+class Context:
+    """A call may return before its work is done. The next one's work is ordered behind it.
+
+    Without `reuses`, inputs get buffers of their exact size, so that a checker sees overruns.
+    """
+
+    def __init__(self, memory: DeviceMemory, reuses: bool) -> None:
+        self.machine: tvm_ffi.Module | None = None
+        self.replays: dict[Trace, Replay] = {}
+        self._memory, self._reuses = memory, reuses
+        self._own_stream = self.stream = calls.new_stream()
+        self._done, self._uploaded, self._fence = (calls.new_event() for _ in range(3))
+        self._is_running = False
+        self._inputs: dict[int, tvm_ffi.Tensor] = {}
+        self._uploads: dict[int, PinnedBuffer] = defaultdict(PinnedBuffer)
+        self._downloads: dict[int, PinnedBuffer] = defaultdict(PinnedBuffer)
+        self._read_back = PinnedBuffer()
+
+    def begin(self, stream: int | None) -> None:
+        """Without a stream, the call has one of its own, and overlaps with other threads' calls."""
+        self.stream = self._own_stream if stream is None else stream
+        if self._is_running:
+            calls.call("cudaStreamWaitEvent", self.stream, self._done, 0)
+
+    def end(self, wait: bool) -> None:
+        if wait:
+            self._wait()
+        else:
+            calls.call("cudaEventRecord", self._done, self.stream)
+            self._is_running = True
+
+    def abandon(self) -> None:
+        """After an error, nothing that was launched may go on using the caller's tensors."""
+        for stream in (calls.DEFAULT_STREAM, self.stream):
+            calls.call_quietly("cudaStreamSynchronize", stream)
+        calls.forget_last_error()
+        self.machine = None
+
+    def order(self, first: int, second: int) -> None:
+        """Later work in the second stream waits for what is in the first now."""
+        if first != second:
+            calls.call("cudaEventRecord", self._fence, first)
+            calls.call("cudaStreamWaitEvent", second, self._fence, 0)
+
+    def staged(self, inputs: Sequence[Data], lent: Sequence[bool]) -> list[tvm_ffi.Tensor]:
+        """The inputs that are lent, and copies of the others."""
+        uploads = any(isinstance(each, np.ndarray) for each in inputs)
+        if uploads and self._is_running:
+            calls.call("cudaEventSynchronize", self._uploaded)
+        tensors = [
+            data if is_lent else self._copied(index, data)
+            for index, (data, is_lent) in enumerate(zip(inputs, lent, strict=True))
+        ]
+        if uploads:
+            calls.call("cudaEventRecord", self._uploaded, self.stream)
+        return tensors
+
+    def deliver(
+        self, results: Sequence[tvm_ffi.Tensor], outputs: Sequence[Data], stream: int
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Starts the copies. Gives each array, with what to fill it from once they have ended."""
+        arriving = []
+        for index, (result, output) in enumerate(zip(results, outputs, strict=True)):
+            if isinstance(output, np.ndarray):
+                arriving.append((output, self._downloads[index].download(result, stream)))
+            else:
+                copy_on_device(result, output, stream)
+        return arriving
+
+    def read(self, tensor: tvm_ffi.Tensor) -> list[int]:
+        numbers = self._read_back.download(tensor, self.stream)
+        self._wait()
+        return list(numbers.tolist())
+
+    def replay(self, trace: Trace) -> Replay:
+        if trace not in self.replays:
+            self.replays[trace] = Replay(trace, self._memory, self._own_stream)
+            counts = (len(step.numbers) for step in trace.steps if isinstance(step, ReadBack))
+            self._read_back.reserve(max(counts, default=0) * np.dtype(np.int64).itemsize)
+        return self.replays[trace]
+
+    def drop_replays(self, but: Collection[Trace] = ()) -> None:
+        """For use during a call."""
+        if stale := [trace for trace in self.replays if trace not in but]:
+            self._wait()
+            for trace in stale:
+                self.replays.pop(trace).close()
+
+    def close(self) -> None:
+        if self._is_running:
+            calls.call_quietly("cudaEventSynchronize", self._done)
+        while self.replays:
+            self.replays.popitem()[1].close()
+        for pinned in (self._read_back, *self._uploads.values(), *self._downloads.values()):
+            pinned.close()
+        self.machine = None
+        self._inputs.clear()
+        for event in (self._done, self._uploaded, self._fence):
+            calls.call_quietly("cudaEventDestroy", event)
+        calls.call_quietly("cudaStreamDestroy", self._own_stream)
+
+    def _wait(self) -> None:
+        calls.call("cudaStreamSynchronize", self.stream)
+        self._is_running = False
+
+    def _copied(self, index: int, data: Data) -> tvm_ffi.Tensor:
+        is_array = isinstance(data, np.ndarray)
+        size = data.nbytes if is_array else byte_size(data)
+        capacity = self._inputs[index].numel() if index in self._inputs else -1
+        if size > capacity or not self._reuses:
+            if index in self._inputs:  # Graphs, and work that has not ended, hold its address.
+                self._wait()
+                self.drop_replays()
+                del self._inputs[index]
+            capacity = grown(capacity, size) if self._reuses else size
+            self._inputs[index] = self._memory.empty((capacity,), "uint8")
+        tensor = self._memory.view(self._inputs[index], data.shape, _dtype_name(data))
+        if is_array:
+            self._uploads[index].upload(data, tensor, self.stream)
+        else:
+            copy_on_device(data, tensor, self.stream)
+        return tensor
+
+
+def _dtype_name(data: Data) -> str:
+    return data.dtype.name if isinstance(data, np.ndarray) else str(data.dtype)

@@ -1,0 +1,120 @@
+"""Stand-ins for the libraries that own tensors on a GPU. For a process under the emulator."""
+
+import contextlib
+import ctypes
+import sys
+import types
+from unittest import mock
+
+import numpy as np
+
+from pipeline.runtime.ffi import import_ffi_without_torch
+
+import_ffi_without_torch()
+
+import tvm_ffi  # noqa: E402
+
+from pipeline.runtime.cuda import calls  # noqa: E402
+from pipeline.runtime.cuda.memory import DeviceMemory  # noqa: E402
+from pipeline.runtime.libraries import load_tvm_runtime  # noqa: E402
+
+
+def allocated(shape, dtype):
+    load_tvm_runtime(cuda=True)
+    return DeviceMemory(0).empty(shape, str(dtype))
+
+
+def write(tensor, array, stream):
+    """The emulator does it only when something that is ordered behind it is waited for."""
+    array = np.ascontiguousarray(array)
+    calls.call("cudaMemcpyAsync", tensor.data_ptr(), array.ctypes.data, array.nbytes, 1, stream)
+
+
+def fetched(tensor, stream=0):
+    array = np.empty(tensor.shape, str(tensor.dtype))
+    calls.call("cudaMemcpyAsync", array.ctypes.data, tensor.data_ptr(), array.nbytes, 2, stream)
+    return array
+
+
+def synchronize():
+    assert ctypes.CDLL("libcuda.so.1").cudaDeviceSynchronize() == 0
+
+
+class DeviceArray:
+    """Has a stream of its own and follows DLPack's protocol, as CuPy's and JAX's arrays do."""
+
+    def __init__(self, array, offset=0):
+        memory = allocated((offset + array.nbytes,), "uint8")
+        view = tvm_ffi.get_global_func("runtime.TVMTensorCreateView")
+        self.tensor = view(
+            memory, tvm_ffi.Shape(array.shape), tvm_ffi.dtype(array.dtype.name), offset
+        )
+        self.stream, self._written = calls.new_stream(), calls.new_event()
+        write(self.tensor, array, self.stream)
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, stream):
+        assert stream > 0
+        calls.call("cudaEventRecord", self._written, self.stream)
+        calls.call("cudaStreamWaitEvent", stream, self._written, 0)
+        return self.tensor.__dlpack__()
+
+    def numpy(self):
+        return fetched(self.tensor, self.stream)
+
+
+class TorchTensor:
+    is_cuda, requires_grad, device = True, False, types.SimpleNamespace(index=0)
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def is_neg(self):
+        return False
+
+    def detach(self):
+        return self
+
+    resolve_neg = contiguous = detach
+
+
+class Torch:
+    """The little of PyTorch that the runtime uses. All of its work is in `stream`."""
+
+    Tensor, float32, int64 = TorchTensor, "float32", "int64"
+
+    def __init__(self):
+        self.cuda, self.stream = self, 0
+        # Freeing memory waits for the device, which would hide a missing order.
+        self.tensors = []
+
+    def current_stream(self, index):
+        return types.SimpleNamespace(cuda_stream=self.stream)
+
+    def device(self, kind, index):
+        return kind, index
+
+    def empty(self, shape, dtype, device=("cuda", 0)):
+        assert device == ("cuda", 0)
+        self.tensors.append(TorchTensor(allocated(shape, dtype)))
+        return self.tensors[-1]
+
+    def to_dlpack(self, value):
+        return value.tensor.__dlpack__()
+
+    def tensor(self, array):
+        value = self.empty(array.shape, array.dtype)
+        write(value.tensor, array, self.stream)
+        return value
+
+    def numpy(self, value):
+        return fetched(value.tensor, self.stream)
+
+
+@contextlib.contextmanager
+def stand_in_torch():
+    load_tvm_runtime(cuda=True)
+    with mock.patch.dict(sys.modules, torch=Torch()):
+        yield sys.modules["torch"]
