@@ -79,6 +79,6 @@ def run_in_worker(
     executor, output_count = _open_in_worker(path, checked)
     take_counts()
     outputs = executor.run(inputs, [None] * output_count)
-    kernels = take_counts()
+    kernels = [vars(kernel) | vars(kernel.traffic) for kernel in take_counts()]
     names = (field.name for field in dataclasses.fields(EmulatorCounts))
-    return outputs, EmulatorCounts(*(sum(getattr(k, name) for k in kernels) for name in names))
+    return outputs, EmulatorCounts(*(sum(k[name] for k in kernels) for name in names))

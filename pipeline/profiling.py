@@ -30,7 +30,8 @@ from pipeline.runtime.model import check_seed, random_state
 from pipeline.verification.reference import stored_reference
 from pipeline.verification.sampling import Inputs, sample_inputs
 from targets.cpu.spec import CPU_LEVELS
-from targets.cuda.emulator.counters import KernelCounts, take_counts
+from targets.cuda.emulator.counters import KernelCounts, Traffic, take_counts
+from targets.cuda.emulator.ptx import kernels_using
 
 # Enough for a median, however slow the model is.
 _FEWEST_RUNS = 3
@@ -56,6 +57,15 @@ class KernelProfile:
     registers: int | None = None
     spill_bytes: int | None = None
     tensor_core: bool | None = None
+    tensor_core_flops: int | None = None
+    global_sectors: int | None = None
+    sector_use: float | None = None
+    read_sector_use: float | None = None
+    written_sector_use: float | None = None
+    main_loop_sector_use: float | None = None
+    shared_wavefronts: int | None = None
+    bank_conflicts: int | None = None
+    main_loop_bank_conflicts: int | None = None
 
 
 @dataclass(frozen=True)
@@ -131,7 +141,21 @@ def _needs_emulator(artifact: Artifact, choice: DeviceChoice) -> bool:
         raise
 
 
-def _described(kernel: KernelInfo, calls: int) -> KernelProfile:
+def _belongs_to(kernel: str, device_function: str) -> bool:
+    """TVM makes one device function, with a numbered suffix, for each launch in a kernel."""
+    return re.fullmatch(re.escape(kernel) + r"_kernel(_\d+)?", device_function) is not None
+
+
+def _described(artifact: Artifact, calls: Sequence[int]) -> Iterator[KernelProfile]:
+    """What the artifact itself says of each kernel. Its library holds the PTX as plain text."""
+    on_gpu = artifact.manifest.target.kind == "cuda"
+    with_mma = kernels_using("mma.sync", str(artifact.library, "latin-1")) if on_gpu else []
+    for kernel, count in zip(artifact.manifest.kernels, calls, strict=True):
+        tensor_core = any(_belongs_to(kernel.name, function) for function in with_mma)
+        yield _listed(kernel, count, tensor_core if on_gpu else None)
+
+
+def _listed(kernel: KernelInfo, calls: int, tensor_core: bool | None) -> KernelProfile:
     """The manifest counts the places that call a kernel; a loop or a branch changes the calls."""
 
     def scaled(total: int | None) -> int | None:
@@ -146,8 +170,7 @@ def _described(kernel: KernelInfo, calls: int) -> KernelProfile:
         launches=scaled(kernel.launches),
         registers=kernel.registers,
         spill_bytes=kernel.spill_bytes,
-        # No kernel of ours, and no generic schedule, uses tensor cores.
-        tensor_core=None if kernel.launches is None else False,
+        tensor_core=tensor_core,
     )
 
 
@@ -190,8 +213,8 @@ def _timed(
         totals += (tallies["nanoseconds"].copy() for _ in _repeated(run, seconds * 3 / 4))
     medians = (np.median(np.diff(totals, axis=0), axis=0) / 1e6).tolist()
     kernels = tuple(
-        _with_time(_described(kernel, count), ms, sum(medians), peak)
-        for kernel, count, ms in zip(manifest.kernels, calls, medians, strict=True)
+        _with_time(kernel, ms, sum(medians), peak)
+        for kernel, ms in zip(_described(artifact, calls), medians, strict=True)
     )
     return Profile(executor.device, shapes, kernels, len(totals) - 1, whole * 1e3, threads, peak)
 
@@ -214,22 +237,28 @@ def _counted(
 ) -> tuple[KernelProfile, ...]:
     job = f"{__name__}:count_in_worker"
     calls, counts = EmulatedExecutor(artifact, choice).call(job, arrays)
-    return tuple(
-        _with_counts(_described(kernel, count), counts)
-        for kernel, count in zip(artifact.manifest.kernels, calls, strict=True)
-    )
+    return tuple(_with_counts(kernel, counts) for kernel in _described(artifact, calls))
 
 
 def _with_counts(kernel: KernelProfile, counts: Sequence[KernelCounts]) -> KernelProfile:
-    # TVM makes one device function, with a numbered suffix, for each launch in a kernel.
-    pattern = re.compile(re.escape(kernel.name) + r"_kernel(_\d+)?")
-    parts = [part for part in counts if pattern.fullmatch(part.name)]
+    parts = [part for part in counts if _belongs_to(kernel.name, part.name)]
+    traffic = sum((part.traffic for part in parts), Traffic())
+    main_loop = sum((part.main_loop for part in parts), Traffic())
     return dataclasses.replace(
         kernel,
         launches=sum(part.launches for part in parts),
         flops_executed=sum(part.flops for part in parts),
         global_bytes=sum(part.global_read_bytes + part.global_written_bytes for part in parts),
         shared_bytes=sum(part.shared_read_bytes + part.shared_written_bytes for part in parts),
+        tensor_core_flops=sum(part.tensor_core_flops for part in parts),
+        global_sectors=traffic.sectors,
+        sector_use=traffic.sector_use,
+        read_sector_use=traffic.read_sector_use,
+        written_sector_use=traffic.written_sector_use,
+        main_loop_sector_use=main_loop.sector_use,
+        shared_wavefronts=traffic.shared_wavefronts,
+        bank_conflicts=traffic.bank_conflicts,
+        main_loop_bank_conflicts=main_loop.bank_conflicts,
     )
 
 

@@ -28,8 +28,13 @@ _COUNTS: tuple[Column, ...] = (
     ("launches", "launches", ","),
     ("FLOP needed", "flops_needed", ","),
     ("FLOP executed", "flops_executed", ","),
+    ("on tensor cores", "tensor_core_flops", ","),
     ("global bytes", "global_bytes", ","),
+    ("sector use", "sector_use", ".0%"),
+    ("in main loop", "main_loop_sector_use", ".0%"),
     ("shared bytes", "shared_bytes", ","),
+    ("bank conflicts", "bank_conflicts", ","),
+    ("in main loop", "main_loop_bank_conflicts", ","),
 )
 _RESOURCES: tuple[Column, ...] = (
     ("registers", "registers", ","),
@@ -71,6 +76,7 @@ def profile_report(profile: "Profile") -> list[str]:
         return [
             f"Counts on the emulator, which says nothing about speed {inputs}",
             *_table(kernels, _COUNTS + _RESOURCES),
+            _totals(kernels),
         ]
     kernels = sorted(profile.kernels, key=lambda kernel: -(kernel.ms or 0))
     where, columns = profile.device, _TIMES + _RESOURCES
@@ -84,6 +90,18 @@ def profile_report(profile: "Profile") -> list[str]:
         f"  {sum(kernel.ms or 0 for kernel in kernels):.3f} ms in kernels, {generic:.1%} of it in "
         f"generic ones; {profile.ms:.3f} ms for a whole call",
     ]
+
+
+def _totals(kernels: Sequence["KernelProfile"]) -> str:
+    def total(field: str) -> str:
+        return f"{sum(getattr(kernel, field) or 0 for kernel in kernels):,}"
+
+    return (
+        f"  {total('launches')} launches; {total('flops_executed')} FLOP, "
+        f"{total('tensor_core_flops')} on tensor cores; {total('global_bytes')} global bytes in "
+        f"{total('global_sectors')} sectors; {total('bank_conflicts')} bank conflicts, "
+        f"{total('main_loop_bank_conflicts')} in main loops"
+    )
 
 
 def _table(kernels: Sequence["KernelProfile"], figures: Sequence[Column]) -> list[str]:

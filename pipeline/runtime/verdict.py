@@ -29,7 +29,10 @@ class OutputComparison:
 
 @dataclass(frozen=True)
 class EmulatorCounts:
-    """What one inference did on the emulator. Bytes are those that threads asked for."""
+    """What one inference did on the emulator. Bytes are those that threads asked for.
+
+    The figures that may be None are missing from the artifacts of earlier releases.
+    """
 
     launches: int
     flops: int
@@ -37,6 +40,13 @@ class EmulatorCounts:
     global_written_bytes: int
     shared_read_bytes: int
     shared_written_bytes: int
+    tensor_core_flops: int | None = None
+    sectors_read: int | None = None
+    sector_bytes_read: int | None = None
+    sectors_written: int | None = None
+    sector_bytes_written: int | None = None
+    shared_wavefronts: int | None = None
+    bank_conflicts: int | None = None
 
 
 @dataclass(frozen=True)

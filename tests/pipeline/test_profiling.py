@@ -77,9 +77,17 @@ def test_the_emulator_counts_and_never_times(cuda_artifact):
     counts = pipeline.verify(cuda_artifact, inputs=[PICTURE], device="emulator").emulator_counts
     assert sum(kernel.flops_executed for kernel in profile.kernels) == counts.flops
     assert sum(kernel.launches for kernel in profile.kernels) == counts.launches
+    assert sum(k.bank_conflicts for k in profile.kernels) == counts.bank_conflicts
+    assert sum(k.shared_wavefronts for k in profile.kernels) == counts.shared_wavefronts
+    sectors = sum(k.global_sectors for k in profile.kernels)
+    assert sectors == counts.sectors_read + counts.sectors_written
+    assert sum(32 * k.global_sectors * k.sector_use for k in profile.kernels) == pytest.approx(
+        counts.sector_bytes_read + counts.sector_bytes_written
+    )
     for kernel, flops in zip(profile.kernels, FLOPS, strict=True):
         assert (kernel.ms, kernel.gflops, kernel.calls) == (None, None, 1)
         assert kernel.flops_executed >= flops
+        assert (kernel.tensor_core, kernel.tensor_core_flops) == (False, 0)
         assert kernel.global_bytes > 0 and kernel.registers > 0 and kernel.spill_bytes == 0
     title, header, *_ = profile_report(profile)
     assert "emulator" in title and "spill bytes" in header and "ms" not in header.split()

@@ -101,7 +101,7 @@ def _arithmetic(op: Decoded) -> str:
         template = "({0}!={0}?{0}:{1}!={1}?{1}:" + template + ")"
     flush, clamp = _flusher(kind, op.take("ftz") is not None), _clamper(op)
     lanes = list(zip(*(_halves(source, kind) for source in op.sources(count)), strict=True))
-    op.counts["operations"] += operations * len(lanes)
+    op.operations = operations * len(lanes)
     results = [flush(clamp(_rounded(kind, rounding, template, [*map(flush, xs)]))) for xs in lanes]
     return op.result(_packed(results, kind, rounding))
 

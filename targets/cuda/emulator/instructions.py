@@ -1,8 +1,8 @@
 """Translate one PTX instruction to C++. Control flow and warp instructions are here."""
 
-from collections import Counter
 from collections.abc import Callable
 
+from pipeline.errors import EmulatorError
 from targets.cuda.emulator.float_instructions import (
     FLOAT_TRANSLATORS,
     convert,
@@ -12,72 +12,63 @@ from targets.cuda.emulator.float_instructions import (
 from targets.cuda.emulator.integer_instructions import INTEGER_TRANSLATORS, move
 from targets.cuda.emulator.matrix_instructions import MATRIX_TRANSLATORS
 from targets.cuda.emulator.memory_instructions import MEMORY_TRANSLATORS
-from targets.cuda.emulator.operands import Decoded, elements, identifier, is_float, read, write
+from targets.cuda.emulator.operands import Control, Decoded, Phases, is_float, read, write
 from targets.cuda.emulator.ptx import Instruction
 
-# After one of these, the next instruction may not run.
-LEAVES_BLOCK = frozenset({"bra", "brx", "call", "exit", "ret", "trap"})
+
+def _offer(**values: str) -> str:
+    """What a lane brings to a meeting. The names are those of native/warp.h."""
+    return "".join(f"staged.rows[{row}][lane]={value};" for row, value in values.items())
 
 
-def _branch(op: Decoded) -> str:
-    op.take("uni")
-    return f"goto {identifier(op.operands[0])};"
-
-
-def _indexed_branch(op: Decoded) -> str:
-    op.require("idx")
-    op.take("uni")
-    return f"goto *{identifier(op.operands[1])}[{read(op.operands[0], 'u32')}];"
-
-
-def _return(op: Decoded) -> str:
-    op.take("uni")
-    return "return;"
-
-
-def _call(op: Decoded) -> str:
-    """Arguments and results are `.param` variables, so each is passed as its address."""
-    op.take("uni")
-    (callee,) = (operand for operand in op.operands if not operand.startswith("("))
-    names = [name for operand in op.operands if operand != callee for name in elements(operand)]
-    return f"{identifier(callee)}({','.join(['thread', *map(identifier, names)])});"
-
-
-def _barrier(op: Decoded) -> str:
+def _barrier(op: Decoded) -> Phases:
     op.take("cta")
     op.take("aligned")
     if op.take("red"):
         return _reducing_barrier(op)
     op.require("sync")
     if op.take("warp"):
-        return f"emulator_sync_warp({read(op.operands[0], 'u32')});"
+        return Phases(
+            _offer(kOfferedMask=read(op.operands[0], "u32")), control=Control.WARP_BARRIER
+        )
     if op.operands != ("0",):
         raise op.unknown()
-    return "emulator_sync_block();"
+    return Phases(control=Control.BLOCK_BARRIER)
 
 
-def _reducing_barrier(op: Decoded) -> str:
+def _reducing_barrier(op: Decoded) -> Phases:
     if len(op.operands) != 3 or op.operands[1] != "0":
         raise op.unknown()
-    outcomes = {"popc": "votes.yes", "or": "votes.yes!=0", "and": "votes.no==0"}
+    outcomes = {"popc": "warp.yes[lane]", "or": "warp.yes[lane]!=0", "and": "warp.no[lane]==0"}
+    offer = _offer(kOfferedValue=read(op.operands[2], "pred"))
     outcome = op.result(outcomes[op.require(*outcomes)])
-    return f"Votes votes=emulator_poll_block({read(op.operands[2], 'pred')});{outcome}"
+    return Phases(offer, after=outcome, control=Control.BLOCK_BARRIER)
 
 
-def _shuffle(op: Decoded) -> str:
+def _shuffle(op: Decoded) -> Phases:
     op.require("sync")
     mode = op.require("up", "down", "bfly", "idx").title()
-    value, _, in_range = op.operands[0].partition("|")
-    call = f"shuffle(thread,Shuffle::k{mode},{','.join(op.sources(4))},valid)"
-    return f"pred valid;{write(value, 'u32', call)}{write(in_range or '_', 'pred', 'valid')}"
+    target, _, in_range = op.operands[0].partition("|")
+    value, selector, control, mask = op.sources(4)
+    source = f"shuffled_lane(Shuffle::k{mode},lane,{selector},{control})"
+    result = write(target, "u32", f"valid?warp.received[lane]:{value}")
+    return Phases(
+        _offer(kOfferedValue=value, kOfferedMask=mask, kWantedLane=source),
+        after=f"pred valid={source}>=0;{result}{write(in_range or '_', 'pred', 'valid')}",
+        control=Control.EXCHANGE,
+    )
 
 
-def _vote(op: Decoded) -> str:
+def _vote(op: Decoded) -> Phases:
     op.require("sync")
     outcomes = {"ballot": "yes", "any": "yes!=0", "all": "no==0", "uni": "yes==0||no==0"}
-    outcome = outcomes[op.require(*outcomes)]
+    outcome = op.result(outcomes[op.require(*outcomes)])
     condition, mask = read(op.operands[1], "pred"), read(op.operands[2], "u32")
-    return f"u32 yes,no;vote({condition},{mask},yes,no);{op.result(outcome)}"
+    return Phases(
+        _offer(kOfferedValue=condition, kOfferedMask=mask),
+        after=f"u32 yes=warp.yes[lane],no=warp.no[lane];{outcome}",
+        control=Control.EXCHANGE,
+    )
 
 
 def _select(op: Decoded) -> str:
@@ -85,36 +76,36 @@ def _select(op: Decoded) -> str:
     return op.result(f"{read(op.operands[3], 'pred')}?{a}:{b}")
 
 
-_FOR_ANY_TYPE: dict[str, Callable[[Decoded], str]] = {
+_FOR_ANY_TYPE: dict[str, Callable[[Decoded], str | Phases]] = {
     **MATRIX_TRANSLATORS,
     **MEMORY_TRANSLATORS,
-    "activemask": lambda op: op.result("emulator_active_lanes(__COUNTER__)"),
+    "activemask": lambda op: op.result("lanes"),
     "bar": _barrier,
     "barrier": _barrier,
-    "bra": _branch,
-    "brx": _indexed_branch,
-    "call": _call,
+    "bra": lambda op: Phases(control=Control.BRANCH),
     "cvt": convert,
-    "exit": lambda op: "emulator_exit();",
+    "exit": lambda op: Phases(control=Control.EXIT),
     "mov": move,
-    "ret": _return,
     "selp": _select,
     "set": set_value,
     "setp": set_predicate,
     "shfl": _shuffle,
-    "trap": lambda op: 'emulator_fault("the kernel trapped");',
+    "trap": lambda op: Phases(once='emulator_fault("the kernel trapped",lanes);'),
     "vote": _vote,
 }
 
 
-def translate_instruction(instruction: Instruction) -> tuple[str, Counter[str]]:
-    """The C++ statements, without the guard, and what they add to the counters."""
-    op = Decoded(instruction)
+def translate_instruction(form: Instruction) -> tuple[Phases, int]:
+    """The C++, and the floating-point operations that it does in each lane."""
+    op = Decoded(form)
     by_type = FLOAT_TRANSLATORS if op.kinds and is_float(op.kind) else INTEGER_TRANSLATORS
     translator = _FOR_ANY_TYPE.get(op.name) or by_type.get(op.name)
     if translator is None:
         raise op.unknown()
-    code = translator(op)
+    try:
+        code = translator(op)
+    except EmulatorError:  # Name the instruction, even if an operand is at fault.
+        raise op.unknown() from None
     if op.modifiers:
         raise op.unknown()
-    return code, op.counts
+    return Phases(after=code) if isinstance(code, str) else code, op.operations

@@ -33,8 +33,9 @@ def _sum(op: Decoded, a: str, b: str, subtract: bool = False) -> str:
     if not takes_carry and not sets_carry:
         return op.result(f"u64({a}){'-' if subtract else '+'}u64({b})")
     unsigned, sign = f"u{bits_of(op.kind)}", "-" if subtract else "+"
-    total = f"u128({unsigned}({a})){sign}{unsigned}({b}){sign}{'carry' if takes_carry else 0}"
-    carry = f"carry=(sum>>{bits_of(op.kind)})&1;" if sets_carry else ""
+    carried = "warp.carry[lane]" if takes_carry else "0"
+    total = f"u128({unsigned}({a})){sign}{unsigned}({b}){sign}{carried}"
+    carry = f"if(IS_ACTIVE)warp.carry[lane]=(sum>>{bits_of(op.kind)})&1;" if sets_carry else ""
     return f"u128 sum={total};{carry}{op.result('sum')}"
 
 

@@ -1,17 +1,9 @@
-"""Loads, stores and atomics. See native/access.h."""
+"""Loads, stores and atomics. See native/block_memory.h."""
 
 import re
 from collections.abc import Callable
 
-from targets.cuda.emulator.operands import (
-    Decoded,
-    bits_of,
-    cpp_type,
-    elements,
-    read,
-    value_of,
-    write,
-)
+from targets.cuda.emulator.operands import Decoded, Phases, bits_of, cpp_type, elements, read, write
 
 _SPACES = ("global", "shared", "shared::cta", "local", "param", "const")
 # Cache hints and memory orders: every access here goes straight to the one memory.
@@ -31,12 +23,12 @@ def _space(op: Decoded) -> str:
     return (op.take(*_SPACES) or "generic").removesuffix("::cta")
 
 
-def _pointer(op: Decoded, operand: str, size: int, access: str, stored: str = "nullptr") -> str:
-    space = _space(op)
-    if space in ("global", "shared"):
-        op.counts[f"{space}_{'read' if access == 'Read' else 'written'}"] += size
-    address = read(operand.strip("[]"), "u64")
-    return f"locate<Space::k{space.title()},Access::k{access}>(thread,{address},{size},{stored})"
+def stage_address(operand: str, adjustment: str = "") -> str:
+    return f"staged.addresses[lane]={read(operand.strip('[]'), 'u64')}{adjustment};"
+
+
+def _request(op: Decoded, action: str, size: int) -> str:
+    return f"emulator_{action}(Space::k{_space(op).title()},{size},lanes);"
 
 
 def _vector(op: Decoded, operand: str) -> tuple[list[str], str, int]:
@@ -47,63 +39,69 @@ def _vector(op: Decoded, operand: str) -> tuple[list[str], str, int]:
     return parts, cpp_type(op.kind), len(parts) * bits_of(op.kind) // 8
 
 
-def _load(op: Decoded) -> str:
+def _load(op: Decoded) -> Phases:
     parts, carrier, size = _vector(op, op.operands[0])
-    pointer = _pointer(op, op.operands[1], size, "Read")
-    loads = (write(part, op.kind, f"load<{carrier}>(p,{i})") for i, part in enumerate(parts))
-    return f"char* p={pointer};{''.join(loads)}"
+    loads = (
+        write(part, op.kind, f"load<{carrier}>(staged.data+lane*{size}ull,{i})")
+        for i, part in enumerate(parts)
+    )
+    return Phases(stage_address(op.operands[1]), _request(op, "load", size), "".join(loads))
 
 
-def _store(op: Decoded) -> str:
+def _store(op: Decoded) -> Phases:
     parts, carrier, size = _vector(op, op.operands[1])
-    values = ",".join(read(part, op.kind) for part in parts)
-    pointer = _pointer(op, op.operands[0], size, "Write", "data")
-    return f"const {carrier} data[]={{{values}}};__builtin_memcpy({pointer},data,{size});"
+    stores = (
+        f"store<{carrier}>(staged.data+lane*{size}ull,{i},{read(part, op.kind)});"
+        for i, part in enumerate(parts)
+    )
+    return Phases(stage_address(op.operands[0]) + "".join(stores), _request(op, "store", size))
 
 
-def _atomic(op: Decoded) -> str:
+def _atomic(op: Decoded) -> Phases:
     if "f16" in op.kind:
         raise op.unknown()
     address, *operands = op.operands[op.name == "atom" :]
     op.take("acq_rel")
     update, kind = _ATOMICS[op.require(*_ATOMICS)], op.kind
     names = "".join(f"{kind} {n}={read(o, kind)};" for n, o in zip("ab", operands, strict=False))
-    pointer = _pointer(op, address, bits_of(kind) // 8, "Atomic")
-    call = f"update<{kind}>({pointer},[=]({kind} old)->{kind}{{return {update};}})"
-    return names + (op.result(call) if op.name == "atom" else f"{call};")
+    call = f"update<{kind}>(staged.addresses[lane],[=]({kind} old)->{kind}{{return {update};}})"
+    result = op.result("found") if op.name == "atom" else ""
+    after = f"{names}{kind} found=IS_ACTIVE?{call}:0;{result}"
+    return Phases(stage_address(address), _request(op, "locate", bits_of(kind) // 8), after)
 
 
-def _copy_asynchronously(op: Decoded) -> str:
+def _copy_asynchronously(op: Decoded) -> Phases:
     op.require("async")
     if op.take("commit_group"):
-        return "emulator_commit_copies();"
+        return Phases(once="emulator_commit_copies(lanes);")
     if op.take("wait_all"):
-        return "emulator_commit_copies();emulator_await_copies(0);"
+        return Phases(once="emulator_commit_copies(lanes);emulator_await_copies(0,lanes);")
     if op.take("wait_group"):
-        return f"emulator_await_copies({read(op.operands[0], 'u32')});"
+        return Phases(once=f"emulator_await_copies({read(op.operands[0], 'u32')},lanes);")
     op.require("global")
     if _space(op) != "shared" or len(op.operands) not in (3, 4):
         raise op.unknown()
-    target, source = (read(operand.strip("[]"), "u64") for operand in op.operands[:2])
-    size = taken = read(op.operands[2], "u32")
-    if len(op.operands) == 4:
-        taken = f"source_bytes({size},{value_of(op.operands[3])})"
-    return f"emulator_copy_async({target},{source},{size},{taken});"
+    size, last = read(op.operands[2], "u32"), op.operands[-1]
+    # The last operand is the bytes to read, or a predicate that says to read none.
+    taken = f"{read(last, 'pred')}?0:{size}" if "%p" in last else read(last, "u32")
+    target = read(op.operands[0].strip("[]"), "u32")
+    before = f"staged.rows[0][lane]={target};staged.rows[1][lane]={taken};"
+    return Phases(before + stage_address(op.operands[1]), f"emulator_copy_async({size},lanes);")
 
 
 def _convert_address(op: Decoded) -> str:
     """Only shared addresses differ from generic ones: they count from the block's own memory."""
     sign, (address,) = "-" if op.take("to") else "+", op.sources(1)
-    return op.result(f"{address}{sign}u64(thread.shared)" if _space(op) == "shared" else address)
+    return op.result(f"{address}{sign}staged.shared_base" if _space(op) == "shared" else address)
 
 
-def _fence(op: Decoded) -> str:
+def _fence(op: Decoded) -> Phases:
     op.take("sc", "acq_rel", "acquire", "release")
     op.require("cta", "gl", "gpu", "sys")
-    return "__atomic_thread_fence(__ATOMIC_SEQ_CST);"
+    return Phases(once="__atomic_thread_fence(__ATOMIC_SEQ_CST);")
 
 
-MEMORY_TRANSLATORS: dict[str, Callable[[Decoded], str]] = {
+MEMORY_TRANSLATORS: dict[str, Callable[[Decoded], str | Phases]] = {
     "ld": _load,
     "st": _store,
     "atom": _atomic,

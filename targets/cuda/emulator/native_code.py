@@ -1,13 +1,25 @@
-"""Compile the emulator's C++: the driver, and each translated kernel."""
+"""Compile the emulator's C++: the driver, and the handlers of instructions."""
 
+import contextlib
+import os
 import platform
 import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
 from targets.toolchain import compile_cached
 
 _NATIVE = Path(__file__).with_name("native")
+_FLAGS = (
+    "-shared", "-O2", "-ftree-vectorize", "-fno-trapping-math", "-fno-math-errno",
+    "-fno-strict-aliasing", "-fno-plt", f"-I{_NATIVE}",
+    # For fused multiply-add and wide vectors. aarch64 always has what it needs.
+    *(("-march=native", "-mprefer-vector-width=512") if platform.machine() == "x86_64" else ()),
+)  # fmt: skip
+# Fewer are not worth starting a second compiler for.
+_HANDLERS_PER_JOB = 12
 
 
 @cache
@@ -27,29 +39,38 @@ def build_driver() -> list[Path]:
 
     All the code is in the second, because TVM asks for its symbols under that version name.
     """
-    flags = ["-shared", "-O2", "-pthread", "-fno-semantic-interposition", f"-I{_NATIVE}"]
+    flags = [*_FLAGS, "-pthread", "-fno-semantic-interposition"]
     runtime = compile_cached(
         "libcudart.so.13",
         '#include "driver.cc"\n',
         [*flags, "-Wl,-soname,libcudart.so.13,--default-symver", "-ldl"],
-        _native_sources(),
+        (*_native_sources(), _processor_flags()),
     )
     needs_runtime = ["-shared", "-Wl,-soname,libcuda.so.1,--no-as-needed", "-xnone", str(runtime)]
     return [compile_cached("libcuda.so.1", "", needs_runtime), runtime]
 
 
-def build_kernel(source: str, checked: bool, driver: Path) -> Path:
-    # Each PTX instruction must round by itself, so the compiler may not contract any.
-    flags = [
-        "-shared",
-        "-O1",
-        "-w",
-        "-ffp-contract=off",
-        "-fno-math-errno",
-        "-fno-strict-aliasing",
-        "-fno-plt",
-    ]
-    if platform.machine() == "x86_64":
-        flags.append("-march=native")  # For fused multiply-add, which aarch64 always has.
-    flags += [f"-I{_NATIVE}", f"-DEMULATOR_CHECKED={checked:d}", "-xnone", str(driver)]
-    return compile_cached("kernel.so", source, flags, (*_native_sources(), _processor_flags()))
+def build_handlers(sources: Mapping[str, str]) -> dict[str, Path]:
+    """A library that has each of these functions. Only those never seen before are compiled.
+
+    Beside the driver stands a link for each known function, named after it, to its library.
+    """
+    driver = build_driver()[-1]
+    links = {name: driver.with_name(name) for name in sources}
+    libraries = {name: link.resolve() for name, link in links.items() if link.exists()}
+    missing = [name for name in sources if name not in libraries]
+    jobs = max(1, min(len(os.sched_getaffinity(0)), len(missing) // _HANDLERS_PER_JOB))
+
+    def build(names: list[str]) -> None:
+        source = "\n".join(['#include "instructions.h"', *(sources[name] for name in names), ""])
+        # Each PTX instruction must round by itself, so the compiler may not contract any.
+        flags = [*_FLAGS, "-w", "-ffp-contract=off", "-xnone", str(driver)]
+        library = compile_cached("handlers.so", source, flags)
+        for name in names:
+            libraries[name] = library
+            with contextlib.suppress(OSError):  # Another process may have been quicker.
+                links[name].symlink_to(os.path.relpath(library, driver.parent))
+
+    with ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(build, filter(None, (missing[job::jobs] for job in range(jobs)))))
+    return libraries

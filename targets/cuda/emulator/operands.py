@@ -1,15 +1,40 @@
 """One PTX instruction as its translator sees it: modifiers to account for, and operands in C++."""
 
 import re
-from collections import Counter
+from dataclasses import dataclass
+from enum import IntEnum
 
 from pipeline.errors import EmulatorError
 from targets.cuda.emulator.ptx import Instruction
 
 _TYPE = re.compile(r"[usb](8|16|32|64)|f(32|64)|tf32|b?f16(x2)?|pred")
-_SPECIAL = re.compile(r"%(n?tid|n?ctaid)\.([xyz])|%(laneid|warpid)")
 # The C++ type that holds the bits of the PTX types that C++ lacks.
 _CARRIERS = {"f16": "u16", "bf16": "u16", "f16x2": "u32", "bf16x2": "u32", "tf32": "u32"}
+
+
+class Control(IntEnum):
+    """As in native/kernel.h."""
+
+    NEXT = 0
+    BRANCH = 1
+    EXIT = 2
+    BLOCK_BARRIER = 3
+    WARP_BARRIER = 4
+    EXCHANGE = 5
+
+
+@dataclass(frozen=True)
+class Phases:
+    """C++ for an instruction that spans a warp. Any other is a plain string, which is `after`.
+
+    `before` and `after` run in each lane, active or not, and only `after` sets registers. Between
+    them the warp runs `once`, or else waits as `control` says.
+    """
+
+    before: str = ""
+    once: str = ""
+    after: str = ""
+    control: Control = Control.NEXT
 
 
 def cpp_type(kind: str) -> str:
@@ -22,10 +47,6 @@ def bits_of(kind: str) -> int:
 
 def is_float(kind: str) -> bool:
     return "f" in kind
-
-
-def identifier(name: str) -> str:
-    return "v_" + name.replace("%", "_P").replace("$", "_S")
 
 
 def elements(operand: str) -> list[str]:
@@ -51,26 +72,27 @@ def read(operand: str, kind: str) -> str:
         return f"{carrier}({value})" if kind in ("f32", "f64") else f"as<{carrier}>({value})"
     if re.fullmatch(r"-?\d+\.\d*([eE][-+]?\d+)?", operand) and kind in ("f32", "f64"):
         return f"{carrier}({operand})"
-    if special := _SPECIAL.fullmatch(operand):
-        return f"{carrier}(thread.{special[3] or f'{special[1]}.{special[2]}'})"
-    if operand == "WARP_SZ":
-        return f"{carrier}(32)"
     if operand.startswith("!"):
         return f"!{read(operand[1:], kind)}"
     base, plus, offset = operand.partition("+")
     if plus:
         return f"{carrier}({read(base, 'u64')}+{read(offset, 'u64')})"
-    return f"as<{carrier}>({identifier(operand)})"
-
-
-def value_of(operand: str) -> str:
-    """The operand in the type that its register was declared with."""
-    return identifier(operand) if integer(operand) is None else read(operand, "u32")
+    if operand.startswith("#") and operand[1:].isdigit():
+        return f"as<{carrier}>(in_k{operand[1:]})"
+    return f"as<{carrier}>(in_{_register(operand)}[lane])"
 
 
 def write(operand: str, kind: str, value: str) -> str:
     """A C++ statement that sets a register, extending the value if the register is wider."""
-    return "" if operand == "_" else f"put<{cpp_type(kind)}>({identifier(operand)},{value});"
+    return (
+        "" if operand == "_" else f"put<{cpp_type(kind)}>(out_{_register(operand)}[lane],{value});"
+    )
+
+
+def _register(operand: str) -> str:
+    if not re.fullmatch(r"%[rdp]\d+", operand):
+        raise EmulatorError("unknown PTX operand")
+    return operand[1:]
 
 
 class Decoded:
@@ -82,8 +104,8 @@ class Decoded:
         self.name, *parts = instruction.opcode.split(".")
         self.kinds = [part for part in parts if _TYPE.fullmatch(part)]
         self.modifiers = [part for part in parts if not _TYPE.fullmatch(part)]
-        # What one execution adds to the counters, by field name.
-        self.counts: Counter[str] = Counter()
+        # The floating-point operations in each lane.
+        self.operations = 0
 
     @property
     def kind(self) -> str:

@@ -90,6 +90,7 @@ _TOKEN = re.compile(rf"[{{}}]|{_NAME}\s*:\s*\.branchtargets[^;]*;|{_NAME}:(?!:)|
 def parse(text: str) -> Module:
     text = re.sub(r"//[^\n]*|/\*.*?\*/", "", text, flags=re.DOTALL)
     text = re.sub(r"^\s*\.(version|target|address_size|file|loc)\b.*", "", text, flags=re.MULTILINE)
+    text = re.sub(r"\.section\b[^{]*\{[^}]*\}", "", text)  # Debugging information.
     functions, outside, position = {}, [], 0
     while header := _HEADER.search(text, position):
         outside.append(text[position : header.start()])
@@ -100,6 +101,12 @@ def parse(text: str) -> Module:
     declarations = [d for part in (*outside, text[position:]) for d in part.split(";")[:-1]]
     variables = [_variable(d) for d in declarations if not d.strip().startswith(".pragma")]
     return Module(functions, {variable.name: variable for variable in variables})
+
+
+def kernels_using(instruction: str, text: str) -> list[str]:
+    """The kernels whose own code has this instruction, in PTX that may lie amid other data."""
+    kernels = re.finditer(rf"\.entry\s+({_NAME})[^{{\0]*\{{", text)
+    return [k[1] for k in kernels if instruction in text[k.end() : _closing_brace(text, k.end())]]
 
 
 def _closing_brace(text: str, position: int) -> int:

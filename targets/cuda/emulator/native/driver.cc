@@ -385,7 +385,7 @@ int cuModuleLoadData(Module** module, const char* image) {
   if (ptx.empty()) return Fail("the module holds no uncompressed PTX");
   if (PtxArchitecture(ptx) > settings.architecture) return kNoBinaryForGpu;
   Module kernels;
-  const std::string error = LoadKernels(ptx, settings.checked, kSharedPerBlock, kernels);
+  const std::string error = LoadKernels(ptx, kSharedPerBlock, kernels);
   if (!error.empty()) return Fail(error);
   const std::lock_guard lock(state.mutex);
   if (const int status = CheckSafeForCaptures("loading a module")) return status;
@@ -415,7 +415,7 @@ int cuFuncSetAttribute(Function* function, int attribute, int value) {
     return Fail("function attribute " + std::to_string(attribute) + " is not emulated");
   const Kernel& kernel = *function->kernel;
   const u64 fixed =
-      std::accumulate(kernel.shared_sizes, kernel.shared_sizes + kernel.shared_count, u64{0});
+      std::accumulate(kernel.shared_sizes.begin(), kernel.shared_sizes.end(), u64{0});
   if (value < 0 || fixed + value > settings.shared_opt_in()) return kInvalidValue;
   function->max_dynamic_shared = value;
   return kSuccess;

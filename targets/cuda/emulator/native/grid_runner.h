@@ -1,4 +1,5 @@
-// Spreads a launch's blocks over the cores, and connects kernels to the runner that they are on.
+// Spreads a launch's blocks over the cores, and connects instructions to the runner that they are
+// on.
 #pragma once
 
 #include <sched.h>
@@ -8,13 +9,7 @@
 #include <thread>
 
 #include "block_runner.h"
-
-inline std::string Listed(const Counts& c) {
-  std::string text;
-  for (u64 n : {c.operations, c.global_read, c.global_written, c.shared_read, c.shared_written})
-    text += " " + std::to_string(n);
-  return text;
-}
+#include "tensor_cores.h"
 
 class GridRunner {
  public:
@@ -42,11 +37,7 @@ class GridRunner {
     for (size_t core = 0; core < cores; core++) {
       const BlockRunner& runner = runners_[core];
       if (!runner.error.empty()) return runner.error;
-      total.operations += runner.counts.operations;
-      total.global_read += runner.counts.global_read;
-      total.global_written += runner.counts.global_written;
-      total.shared_read += runner.counts.shared_read;
-      total.shared_written += runner.counts.shared_written;
+      Add(total, runner.counts());
     }
     return "";
   }
@@ -62,32 +53,36 @@ class GridRunner {
   std::deque<AlignedRunner> runners_;
 };
 
+inline BlockMemory& ActiveMemory() { return BlockRunner::active->memory; }
+
+inline void RequireWholeWarp(u32 lanes) {
+  if (lanes != kAllLanes)
+    emulator_fault("a matrix instruction needs all 32 threads of its warp", lanes);
+}
+
 extern "C" {
-void emulator_mma(Mma shape, u32* registers) { BlockRunner::active->Multiply(shape, registers); }
-void emulator_load_matrices(u32 address, u32 count, bool transposed, u32* registers) {
-  BlockRunner::active->LoadMatrices(address, count, transposed, registers);
+void emulator_load(Space space, u32 size, u32 lanes) {
+  ActiveMemory().Request(space, size, lanes, Access::kRead);
 }
-void emulator_copy_async(u32 target, u64 source, u32 size, u32 source_size) {
-  BlockRunner::active->CopyAsync(target, source, size, source_size);
+void emulator_store(Space space, u32 size, u32 lanes) {
+  ActiveMemory().Request(space, size, lanes, Access::kWrite);
 }
-void emulator_commit_copies() { BlockRunner::active->CommitCopies(); }
-void emulator_await_copies(u32 groups_left) { BlockRunner::active->AwaitCopies(groups_left); }
-Votes emulator_poll_block(bool vote) { return BlockRunner::active->PollBlock(vote); }
-void emulator_sync_block() { BlockRunner::active->SyncBlock(); }
-void emulator_sync_warp(u32 mask) { BlockRunner::active->SyncWarp(mask); }
-const Exchange* emulator_exchange(u32 mask, u32 value) {
-  return BlockRunner::active->Share(mask, value);
+void emulator_locate(Space space, u32 size, u32 lanes) {
+  ActiveMemory().Request(space, size, lanes, Access::kAtomic);
 }
-u32 emulator_active_lanes(u32 site) { return BlockRunner::active->ActiveLanes(site); }
-void emulator_check_global(u64 address, u32 size, Access access) {
-  BlockRunner::active->CheckGlobal(address, size, access);
+void emulator_copy_async(u32 size, u32 lanes) { ActiveMemory().CopyAsync(size, lanes); }
+void emulator_commit_copies(u32 lanes) { ActiveMemory().CommitCopies(lanes); }
+void emulator_await_copies(u32 groups_left, u32 lanes) {
+  ActiveMemory().AwaitCopies(groups_left, lanes);
 }
-void emulator_check_shared(u32 address, u32 size, Access access, const void* new_value) {
-  BlockRunner::active->CheckShared(address, size, access, new_value);
+void emulator_load_matrices(u32 count, bool transposed, u32 lanes) {
+  RequireWholeWarp(lanes);
+  ActiveMemory().LoadMatrices(count, transposed);
 }
-void emulator_generic_access(u64 address, u32 size, Access access, const void* new_value) {
-  BlockRunner::active->GenericAccess(address, size, access, new_value);
+void emulator_mma(Mma shape, u32 lanes) {
+  RequireWholeWarp(lanes);
+  Staging& staged = ActiveMemory().staged;
+  staged.tensor_operations += MultiplyMatrices(shape, staged.rows);
 }
-void emulator_exit() { BlockRunner::active->Exit(); }
-void emulator_fault(const char* message) { BlockRunner::active->Fault("%s", message); }
+void emulator_fault(const char* problem, u32 lanes) { Throw(FirstLane(lanes), "%s", problem); }
 }

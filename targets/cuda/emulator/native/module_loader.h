@@ -1,7 +1,6 @@
-// Takes the PTX out of a module's image, has it compiled for the CPU, and loads its kernels.
+// Takes the PTX out of a module's image, has it translated, and loads its kernels.
 #pragma once
 
-#include <dlfcn.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -12,11 +11,11 @@
 #include <map>
 #include <string>
 
-#include "kernel.h"
+#include "kernel_reader.h"
 
 struct Function {
   std::string name;
-  const Kernel* kernel;
+  std::shared_ptr<const Kernel> kernel;
   u32 max_dynamic_shared;
 };
 
@@ -58,7 +57,7 @@ inline int PtxArchitecture(const std::string& ptx) {
 }
 
 // Runs jit.py on the PTX. `text` is replaced by its answer.
-inline bool RunJit(std::string& text, bool checked) {
+inline bool RunJit(std::string& text) {
   const char* jit = getenv("TVM_PIPELINE_EMULATOR_JIT");
   const char* folder = getenv("TMPDIR");
   std::string path = std::string(folder && *folder ? folder : "/tmp") + "/ptx-XXXXXX";
@@ -69,8 +68,7 @@ inline bool RunJit(std::string& text, bool checked) {
     return false;
   }
   const std::string script = std::string(jit) + " \"$@\"";
-  const char* command[] = {
-      "sh", "-c", script.c_str(), "sh", checked ? "checked" : "plain", path.c_str(), nullptr};
+  const char* command[] = {"sh", "-c", script.c_str(), "sh", path.c_str(), nullptr};
   pid_t child;
   int status = -1;
   if (write(file, text.data(), text.size()) == ssize_t(text.size()) &&
@@ -87,18 +85,17 @@ inline bool RunJit(std::string& text, bool checked) {
 }
 
 // Returns an error message, or an empty string.
-inline std::string LoadKernels(std::string ptx, bool checked, u32 shared_limit, Module& module) {
-  if (!RunJit(ptx, checked)) return ptx;
-  for (const char* name = ptx.data(); name < ptx.data() + ptx.size();) {
-    const char* path = name + strlen(name) + 1;
-    void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    if (!library) return dlerror();
-    const auto* kernel = static_cast<const Kernel*>(dlsym(library, "emulated_kernel"));
+inline std::string LoadKernels(std::string ptx, u32 shared_limit, Module& module) {
+  if (!RunJit(ptx)) return ptx;
+  KernelReader reader(ptx);
+  if (!reader.LoadHandlers()) return dlerror();
+  while (!reader.AtEnd()) {
+    const std::string name = reader.Text();
+    const std::shared_ptr<const Kernel> kernel = reader.ReadKernel();
     u32 used = 0;
-    for (u32 i = 0; i < kernel->shared_count; i++) used += kernel->shared_sizes[i];
-    if (used > shared_limit) return std::string(name) + " has too much static shared memory";
+    for (u32 size : kernel->shared_sizes) used += size;
+    if (used > shared_limit) return name + " has too much static shared memory";
     module[name] = {name, kernel, shared_limit - used};
-    name = path + strlen(path) + 1;
   }
   return "";
 }

@@ -1,13 +1,13 @@
 // Finds shared-memory races: two threads reach one cell, at least one of them writing, with no
 // barrier between them.
 //
-// Between two block barriers, warps run one after another, and so do a warp's lanes between two
-// warp barriers. So the first reader of each period stands for all the rest.
+// Between two block barriers, warps run one after another, so the first reader stands for the other
+// warps. Within a warp, any two different readers since its last barrier stand for the rest.
 #pragma once
 
 #include <vector>
 
-#include "kernel.h"
+#include "warp.h"
 
 class RaceDetector {
  public:
@@ -15,9 +15,10 @@ class RaceDetector {
 
   void Reset(size_t cells) {
     cells_.assign(cells, Cell{});
-    now_ = block_since_ = 1;
+    now_ = block_since_ = block_started_ = 1;
   }
 
+  void StartBlock() { block_started_ = ++now_; }
   void PassBlockBarrier() { block_since_ = ++now_; }
   void PassWarpBarrier() { ++now_; }
 
@@ -25,7 +26,8 @@ class RaceDetector {
   int Read(size_t index, u32 thread) {
     Cell& cell = cells_[index];
     if (cell.block_reader.time < block_since_) cell.block_reader = {now_, thread};
-    if (cell.warp_reader.time < now_) cell.warp_reader = {now_, thread};
+    if (cell.warp_reader.time < now_) cell.warp_reader = {now_, thread}, cell.other_reader = thread;
+    if (cell.warp_reader.thread != thread) cell.other_reader = thread;
     return Races(cell.writer, thread) ? cell.writer.thread : kNone;
   }
 
@@ -34,13 +36,13 @@ class RaceDetector {
     Cell& cell = cells_[index];
     if (Races(cell.block_reader, thread)) return cell.block_reader.thread;
     if (Races(cell.warp_reader, thread)) return cell.warp_reader.thread;
+    if (Races({cell.warp_reader.time, cell.other_reader}, thread)) return cell.other_reader;
     if (changes_value && Races(cell.writer, thread)) return cell.writer.thread;
     cell.writer = {now_, thread};
     return kNone;
   }
 
   // From its issue to its wait, an asynchronous copy may write at any time.
-  void StartBlock() { block_started_ = ++now_; }
   void SetInFlight(size_t index, bool flying) { cells_[index].copy_issued = flying ? now_ : 0; }
   bool IsInFlight(size_t index) const { return cells_[index].copy_issued >= block_started_; }
 
@@ -50,7 +52,7 @@ class RaceDetector {
   };
   struct Cell {
     Visit writer, block_reader, warp_reader;
-    u32 copy_issued;
+    u32 other_reader, copy_issued;
   };
 
   bool Races(Visit earlier, u32 thread) const {

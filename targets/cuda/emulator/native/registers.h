@@ -2,7 +2,7 @@
 // The kernels' headers use compiler builtins only: the standard library would slow every build.
 #pragma once
 
-#include "kernel.h"
+#include "warp.h"
 
 #define INLINE __attribute__((always_inline)) static inline
 

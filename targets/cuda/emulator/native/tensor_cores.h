@@ -4,10 +4,7 @@
 
 #include <cstring>
 
-#include "kernel.h"
-
-// One register, in each lane of a warp.
-using Row = u32[32];
+#include "warp.h"
 
 inline float FloatOfBits(u32 bits) {
   float value;
@@ -15,48 +12,63 @@ inline float FloatOfBits(u32 bits) {
   return value;
 }
 
+// Without branches, so that a row of them becomes vector code.
 inline float WidenHalf(u32 bits) {
   const u32 magnitude = bits & 0x7fff;
   const u32 rebias = magnitude >= 0x7c00 ? 224 << 23 : 112 << 23;
-  const float value =
-      magnitude < 0x400 ? magnitude * 0x1p-24f : FloatOfBits((magnitude << 13) + rebias);
+  const float small = int(magnitude) * 0x1p-24f, large = FloatOfBits((magnitude << 13) + rebias);
+  const float value = magnitude < 0x400 ? small : large;
   return bits & 0x8000 ? -value : value;
 }
 
-// `rows` holds C, A and B in that order. D replaces C.
-inline void MultiplyMatrices(Mma shape, Row* rows) {
-  const int b_rows = shape == Mma::kHalfK8 ? 1 : 2, depth = shape == Mma::kHalfK16 ? 16 : 8;
-  const Row *a_rows = rows + 4, *b_first = a_rows + 2 * b_rows;
-  float a[16][16], b[16][8];
+// A register holds two halves, or one tf32 whose low 13 bits do not count.
+template <int kElements>
+inline void Unpack(const Row& row, int element, float* __restrict values) {
   for (int lane = 0; lane < 32; lane++) {
-    const int group = lane / 4, member = lane % 4;
-    for (int part = 0; part < b_rows; part++) {
-      const u32 top = a_rows[2 * part][lane], bottom = a_rows[2 * part + 1][lane];
-      const u32 right = b_first[part][lane];
-      if (shape == Mma::kTf32K8) {
-        const int k = 4 * part + member;
-        a[group][k] = FloatOfBits(top & ~0x1fffu);
-        a[group + 8][k] = FloatOfBits(bottom & ~0x1fffu);
-        b[k][group] = FloatOfBits(right & ~0x1fffu);
-        continue;
-      }
-      for (int half = 0; half < 2; half++) {
-        const int k = 8 * part + 2 * member + half;
-        a[group][k] = WidenHalf(top >> 16 * half);
-        a[group + 8][k] = WidenHalf(bottom >> 16 * half);
-        b[k][group] = WidenHalf(right >> 16 * half);
-      }
+    values[lane] =
+        kElements == 2 ? WidenHalf(row[lane] >> 16 * element) : FloatOfBits(row[lane] & ~0x1fffu);
+  }
+}
+
+// B is in `kParts` registers, and A in twice as many: rows 0 to 7, then 8 to 15, for each part.
+// In both factors the group picks the row or column, and the part, element and member the depth.
+template <int kParts, int kElements>
+inline void MultiplyFragments(Row* rows) {
+  using Eight = float __attribute__((vector_size(32)));
+  constexpr int kSlices = kParts * kElements;
+  float a[2][kSlices][32];
+  // Even columns come first, since those of D are in one register and the odd ones in the next.
+  Eight b[kSlices][4];
+  for (int slice = 0; slice < kSlices; slice++) {
+    const int part = slice / kElements, element = slice % kElements;
+    float right[32];
+    Unpack<kElements>(rows[4 + 2 * part], element, a[0][slice]);
+    Unpack<kElements>(rows[5 + 2 * part], element, a[1][slice]);
+    Unpack<kElements>(rows[4 + 2 * kParts + part], element, right);
+    for (int member = 0; member < 4; member++) {
+      const float* r = right + member;
+      b[slice][member] = Eight{r[0], r[8], r[16], r[24], r[4], r[12], r[20], r[28]};
     }
   }
-  for (int row = 0; row < 16; row++) {
-    float sums[8] = {};
-    for (int k = 0; k < depth; k++) {
-      for (int column = 0; column < 8; column++) sums[column] += a[row][k] * b[k][column];
-    }
-    for (int column = 0; column < 8; column++) {
-      u32& cell = rows[row / 8 * 2 + column % 2][row % 8 * 4 + column / 2];
-      const float sum = FloatOfBits(cell) + sums[column];
-      memcpy(&cell, &sum, sizeof cell);
+  for (int half = 0; half < 2; half++) {
+    for (int group = 0; group < 8; group++) {
+      u32 *const even = rows[2 * half] + 4 * group, *const odd = rows[2 * half + 1] + 4 * group;
+      Eight sums = {};
+#pragma GCC unroll 16
+      for (int k = 0; k < 4 * kSlices; k++)
+        sums += a[half][k / 4][4 * group + k % 4] * b[k / 4][k % 4];
+      float c[2][4];
+      memcpy(c[0], even, 16), memcpy(c[1], odd, 16);
+      for (int i = 0; i < 4; i++) c[0][i] += sums[i], c[1][i] += sums[4 + i];
+      memcpy(even, c[0], 16), memcpy(odd, c[1], 16);
     }
   }
+}
+
+// Returns the operations done.
+inline u32 MultiplyMatrices(Mma shape, Row* rows) {
+  if (shape == Mma::kHalfK16) MultiplyFragments<2, 2>(rows);
+  if (shape == Mma::kHalfK8) MultiplyFragments<1, 2>(rows);
+  if (shape == Mma::kTf32K8) MultiplyFragments<2, 1>(rows);
+  return 2 * 16 * 8 * (shape == Mma::kHalfK16 ? 16 : 8);
 }

@@ -25,6 +25,29 @@ def from_cuda(parameters, body, preamble=""):
     return compile_fatbin(source, (80,)).image
 
 
+_PRIMITIVES = r"""
+#define SHARED(p) (unsigned)__cvta_generic_to_shared(p)
+#define COPY(to, from, n) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" \
+    :: "r"(SHARED(to)), "l"(from), "r"(n) : "memory");
+#define COMMIT asm volatile("cp.async.commit_group;" ::: "memory");
+#define WAIT(n) asm volatile("cp.async.wait_group " #n ";" ::: "memory");
+#define WAIT_ALL asm volatile("cp.async.wait_all;" ::: "memory");
+#define SYNC __syncthreads();
+#define MATRIX(to, from) asm volatile("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%0}, [%1];" \
+    : "=r"(to) : "r"(SHARED(from)) : "memory");
+#define MMA(c, a, b) asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 " \
+    "{%0,%1,%2,%3}, {%4,%4}, {%5}, {%0,%1,%2,%3};" \
+    : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a), "r"(b) : "memory");
+"""
+
+
+def with_primitives(body, words=512):
+    """A kernel with the global words `p`, the shared words `s`, and the macros above."""
+    return from_cuda(
+        "unsigned* p", f"__shared__ __align__(16) unsigned s[{words}]; {body}", _PRIMITIVES
+    )
+
+
 def from_ptx(body):
     """A kernel with the address of its one argument in %p."""
     return f""".version 8.0

@@ -21,16 +21,6 @@ def test_blocks_and_threads_in_three_dimensions():
     np.testing.assert_array_equal(result, np.arange(24 * 30) + 1)
 
 
-def test_counts():
-    body = """__shared__ float s[32]; int i = blockIdx.x * 32 + t;
-        s[t] = x[i]; __syncthreads();
-        if (t < 8) y[i] = fmaf(s[t + 1], s[t + 2], 3.f) + 1.f;"""
-    _, counts = launch(from_cuda("float* x, float* y", body), [np.ones(320, "f")] * 2, grid=10)
-    assert (counts.launches, counts.flops) == (1, 10 * 8 * 3)
-    assert (counts.global_read_bytes, counts.global_written_bytes) == (10 * 32 * 4, 10 * 8 * 4)
-    assert (counts.shared_read_bytes, counts.shared_written_bytes) == (10 * 8 * 8, 10 * 32 * 4)
-
-
 @pytest.mark.parametrize(("kind", "suffix", "rtol"), [("float", "f", 1e-6), ("double", "", 1e-14)])
 def test_cuda_s_math_library(kind, suffix, rtol):
     """Its slow paths use tables, local arrays, calls, carries and directed rounding."""

@@ -4,25 +4,10 @@ import numpy as np
 import pytest
 
 from pipeline import EmulatorError
-from tests.targets.cuda.emulator.launching import from_cuda, launch
+from tests.targets.cuda.emulator.launching import from_cuda, launch, with_primitives
 
 RNG = np.random.default_rng(0)
 WORDS = np.arange(1, 513, dtype=np.uint32)
-PRIMITIVES = r"""
-#define SHARED(p) (unsigned)__cvta_generic_to_shared(p)
-#define COPY(to, from, n) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" \
-    :: "r"(SHARED(to)), "l"(from), "r"(n) : "memory");
-#define COMMIT asm volatile("cp.async.commit_group;" ::: "memory");
-#define WAIT(n) asm volatile("cp.async.wait_group " #n ";" ::: "memory");
-#define WAIT_ALL asm volatile("cp.async.wait_all;" ::: "memory");
-#define SYNC __syncthreads();
-#define MATRIX(to, from) asm volatile("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%0}, [%1];" \
-    : "=r"(to) : "r"(SHARED(from)) : "memory");
-"""
-
-
-def kernel(body):
-    return from_cuda("unsigned* p", f"__shared__ __align__(16) unsigned s[512]; {body}", PRIMITIVES)
 
 
 def listed(first, count):
@@ -54,7 +39,7 @@ def test_mma(kind, depth):
     expected = a.astype("d") @ b.astype("d").T + c
     np.testing.assert_allclose(d[1:], expected[1:], atol=1e-5)
     np.testing.assert_allclose(d[0], expected[0], atol=1e-11)
-    assert counts.flops == 2 * 16 * 8 * depth
+    assert counts.flops == counts.tensor_core_flops == 2 * 16 * 8 * depth
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -67,7 +52,7 @@ def test_ldmatrix(count, transposed):
             "{listed(0, count)}, [%{count}];"
             : {results} : "r"(t < {8 * count} ? SHARED(s + 4 * (31 - t)) : 1) : "memory");"""
     rows = np.arange(256, dtype=np.uint16).reshape(32, 8)
-    (result,), _ = launch(kernel(body), [rows])
+    (result,), _ = launch(with_primitives(body), [rows])
     matrices = rows[::-1].reshape(4, 8, 8)[:count]
     expected = matrices.transpose(0, 2, 1) if transposed else matrices
     np.testing.assert_array_equal(result.reshape(4, 8, 8)[:count], expected)
@@ -77,14 +62,16 @@ def test_a_copy_arrives_only_at_the_wait_for_its_group():
     look = "for (int i = 0; i < 3; i++) p[n++] = s[4 * i];"
     body = f"""int n = 16; COPY(s, p, 16) COMMIT COPY(s + 4, p + 4, 16) COMMIT COPY(s + 8, p + 8, 16)
         WAIT(2) {look} WAIT(1) {look} WAIT(0) {look} WAIT_ALL {look}"""
-    (result,), _ = launch(kernel("s[0] = s[4] = s[8] = 0;" + body), [WORDS], block=1, checked=False)
+    (result,), _ = launch(
+        with_primitives("s[0] = s[4] = s[8] = 0;" + body), [WORDS], block=1, checked=False
+    )
     assert result[16:28].view(np.int32).tolist() == [-1, -1, -1, 1, -1, -1, 1, 5, -1, 1, 5, 9]
 
 
 def test_a_short_copy_is_filled_with_zeros_and_reads_no_further():
     body = """COPY(s + 4 * t, t ? p + 8 : (unsigned*)1, 4 * t) WAIT_ALL SYNC
         for (int i = t; i < 8; i += 2) p[i] = s[i];"""
-    (result,), counts = launch(kernel(body), [WORDS[:9]], block=2)
+    (result,), counts = launch(with_primitives(body), [WORDS[:9]], block=2)
     assert result.tolist() == [0, 0, 0, 0, 9, 0, 0, 0, 9]
     assert counts.global_read_bytes == 4
 
@@ -111,8 +98,8 @@ PLANTED = {
 def test_a_planted_fault_is_caught(name):
     body, faulty, mended, complaint = PLANTED[name]
     with pytest.raises(EmulatorError, match=complaint):
-        launch(kernel(body.format(faulty)), [WORDS], block=64)
-    (result,), _ = launch(kernel(body.format(mended)), [WORDS], grid=1, block=64)
+        launch(with_primitives(body.format(faulty)), [WORDS], block=64)
+    (result,), _ = launch(with_primitives(body.format(mended)), [WORDS], grid=1, block=64)
     assert result.max() <= WORDS.max()
 
 
@@ -120,7 +107,7 @@ def test_barriers_that_vote():
     body = """p[t] = __syncthreads_count(t % 3 == 0) + 100 * !!__syncthreads_or(t == 70)
         + 200 * !!__syncthreads_or(t == 99) + 400 * !!__syncthreads_and(t < 96)
         + 800 * !!__syncthreads_and(t != 40);"""
-    (result,), _ = launch(kernel(body), [WORDS[:96]], grid=3, block=96)
+    (result,), _ = launch(with_primitives(body), [WORDS[:96]], grid=3, block=96)
     assert set(result.tolist()) == {532}
 
 

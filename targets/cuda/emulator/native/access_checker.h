@@ -1,0 +1,105 @@
+// Checked mode: examines one lane's access to memory, and throws a Fault at a wrong one.
+#pragma once
+
+#include <cstdarg>
+#include <cstdio>
+#include <cstring>
+
+#include "launch.h"
+#include "race_detector.h"
+
+enum class Access { kRead, kWrite, kAtomic };
+
+[[noreturn]] __attribute__((format(printf, 2, 3))) inline void Throw(u32 thread, const char* format,
+                                                                     ...) {
+  char text[300];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(text, sizeof text, format, arguments);
+  va_end(arguments);
+  throw Fault{text, thread % 32};
+}
+
+class AccessChecker {
+ public:
+  RaceDetector races;
+
+  void Prepare(const Launch& launch, const char* shared) {
+    launch_ = &launch, shared_ = shared, recent_ = {};
+    slots_ = launch.SharedSlots();
+    cell_shift_ = __builtin_ctz(launch.kernel->narrowest_shared_access);
+    first_cells_ = {0};
+    for (u32 size : slots_) first_cells_.push_back(first_cells_.back() + (size >> cell_shift_) + 1);
+    races.Reset(first_cells_.back());
+  }
+
+  static void Aligned(u32 thread, const char* space, u64 address, u32 size, Access access) {
+    if (address & (size - 1))
+      Throw(thread, "misaligned %s %s of %u bytes", space, Verb(access), size);
+  }
+
+  void InGlobalBounds(u32 thread, u64 address, u32 size, Access access) {
+    if (address - recent_.start >= recent_.size) recent_ = FindGlobal(address);
+    if (recent_.size == 0 || address - recent_.start + size > recent_.size) {
+      Throw(thread, "global %s of %u bytes is out of bounds", Verb(access), size);
+    }
+  }
+
+  void InSharedBounds(u32 thread, u32 address, u32 size, Access access) const {
+    const u32 slot = address >> kSlotBits;
+    Aligned(thread, "shared", address, size, access);
+    if (slot >= slots_.size() || Offset(address) + size > slots_[slot]) {
+      Throw(thread, "shared %s of %u bytes is out of bounds", Verb(access), size);
+    }
+  }
+
+  // A write without a `new_value` counts as a change.
+  void FreeOfRaces(u32 thread, u32 address, u32 size, Access access, const char* new_value) {
+    size_t cell = CellOf(address);
+    for (u32 at = 0; at < size; at += 1u << cell_shift_, cell++) {
+      if (races.IsInFlight(cell)) {
+        Throw(thread, "shared memory race: no wait between a cp.async and this %s of byte %u",
+              Verb(access), Offset(address) + at);
+      }
+      if (access == Access::kAtomic) continue;
+      const int other =
+          access == Access::kRead
+              ? races.Read(cell, thread)
+              : races.Write(cell, thread, !new_value || Differs(address + at, new_value + at));
+      if (other != RaceDetector::kNone) {
+        Throw(thread, "shared memory race: no barrier between thread %d and this %s of byte %u",
+              other, Verb(access), Offset(address) + at);
+      }
+    }
+  }
+
+  void SetInFlight(u32 address, u32 size, bool flying) {
+    for (u32 i = 0; i < size >> cell_shift_; i++) races.SetInFlight(CellOf(address) + i, flying);
+  }
+
+ private:
+  static const char* Verb(Access access) { return access == Access::kRead ? "read" : "write"; }
+  static u32 Offset(u32 address) { return address & ((1u << kSlotBits) - 1); }
+
+  size_t CellOf(u32 address) const {
+    return first_cells_[address >> kSlotBits] + (Offset(address) >> cell_shift_);
+  }
+
+  bool Differs(u32 address, const char* value) const {
+    return memcmp(shared_ + address, value, 1u << cell_shift_) != 0;
+  }
+
+  Range FindGlobal(u64 address) const {
+    for (const Range& table : launch_->kernel->tables) {
+      if (address - table.start < table.size) return table;
+    }
+    return launch_->memory->Find(launch_->device, address);
+  }
+
+  const Launch* launch_ = nullptr;
+  const char* shared_ = nullptr;
+  std::vector<u32> slots_;
+  std::vector<size_t> first_cells_;
+  int cell_shift_ = 0;
+  Range recent_{};
+};

@@ -1,0 +1,215 @@
+// Serves the requests that a block's warps make of memory, and counts them. See warp.h.
+#pragma once
+
+#include <algorithm>
+
+#include "access_checker.h"
+#include "counts.h"
+#include "reservation.h"
+
+class BlockMemory {
+ public:
+  Staging staged;
+  Counts counts;
+  // Who is asking.
+  u32 warp = 0;
+  bool in_main_loop = false;
+
+  bool Prepare(const Launch& launch) {
+    counts = {}, checked_ = launch.checked, slots_ = launch.SharedSlots();
+    frame_bytes_ = launch.kernel->local_bytes;
+    queues_.resize(launch.warps());
+    if (!shared_.Ensure((slots_.size() + 1) << kSlotBits) ||
+        !locals_.Ensure((launch.warps() * 32 + 1) * frame_bytes_))
+      return false;
+    staged.shared_base = reinterpret_cast<u64>(shared_.start());
+    staged.operations = staged.tensor_operations = 0;
+    if (checked_) checker_.Prepare(launch, shared_.start());
+    return true;
+  }
+
+  void StartBlock() {
+    for (size_t slot = 0; slot < slots_.size(); slot++) {
+      memset(shared_.start() + (slot << kSlotBits), kUnwritten, slots_[slot]);
+    }
+    for (CopyQueue& queue : queues_) queue.copies.clear(), memset(queue.groups, 0, sizeof(Row));
+    races().StartBlock();
+  }
+
+  RaceDetector& races() { return checker_.races; }
+  char* Frame(u32 thread) const { return locals_.start() + thread * frame_bytes_; }
+
+  // Leaves the host's addresses in `staged`. A write is done here, lane by lane.
+  void Request(Space space, u32 size, u32 lanes, Access access) {
+    if (space == Space::kGeneric) return RequestGeneric(size, lanes, access);
+    if (space == Space::kShared) return RequestShared(size, lanes, access);
+    if (space == Space::kGlobal) {
+      const bool reads = access == Access::kRead;
+      (reads ? counts.global_read : counts.global_written) += size * __builtin_popcount(lanes);
+      CountSectors(
+          staged.addresses, lanes, [=](u32) { return size; },
+          reads ? traffic().read : traffic().written);
+    }
+    if (checked_ && space != Space::kParam) {
+      const bool is_local = space == Space::kLocal;
+      ForLanes(lanes, [&](u32 lane) {
+        checker_.Aligned(lane, is_local ? "local" : "global", staged.addresses[lane], size, access);
+        if (!is_local) checker_.InGlobalBounds(lane, staged.addresses[lane], size, access);
+      });
+    }
+    Transfer(size, lanes, access);
+  }
+
+  // Lane 8 * matrix + row names a row of 16 bytes, and each lane gets two elements of each matrix.
+  void LoadMatrices(u32 count, bool transposed) {
+    Row rows;
+    std::copy_n(staged.addresses, 32, rows);
+    counts.shared_read += 128 * count;
+    CountBanks(rows, LaneRange(0, 8 * count), 16, traffic());
+    for (u32 row = 0; row < 8 * count; row++) {
+      if (checked_) {
+        checker_.InSharedBounds(row, rows[row], 16, Access::kRead);
+        for (u32 word = 0; word < 4; word++) {
+          const u32 receiver = Thread(row % 8 * 4 + word);
+          checker_.FreeOfRaces(receiver, rows[row] + 4 * word, 4, Access::kRead, nullptr);
+        }
+      }
+      memcpy(&staged.rows[row / 8][row % 8 * 4], shared_.start() + rows[row], 16);
+    }
+    for (u32 matrix = 0; transposed && matrix < count; matrix++) {
+      u16 from[64], to[64];
+      memcpy(from, staged.rows[matrix], sizeof from);
+      for (u32 row = 0; row < 8; row++) {
+        for (u32 column = 0; column < 8; column++) to[8 * row + column] = from[8 * column + row];
+      }
+      memcpy(staged.rows[matrix], to, sizeof to);
+    }
+  }
+
+  // The target reads as NaN until the wait that covers this copy.
+  void CopyAsync(u32 size, u32 lanes) {
+    const Row &targets = staged.rows[0], &taken = staged.rows[1];
+    CopyQueue& queue = queues_[warp];
+    Copy& copy = queue.copies.emplace_back();
+    copy.lanes = lanes, copy.size = size;
+    memcpy(copy.targets, targets, sizeof(Row));
+    memcpy(copy.groups, queue.groups, sizeof(Row));
+    ForLanes(lanes, [&](u32 lane) {
+      if (taken[lane] > size) Throw(lane, "cp.async reads %u bytes to fill %u", taken[lane], size);
+      if (checked_) CheckCopy(lane, size);
+      if (taken[lane]) Move(copy.data[lane], Pointer(lane), taken[lane]);
+      Move(shared_.start() + targets[lane], poison_.data(), size);
+      counts.global_read += taken[lane];
+    });
+    counts.shared_written += size * __builtin_popcount(lanes);
+    const u32 reading = lanes & LanesWhere([&](u32 lane) { return taken[lane] != 0; });
+    CountSectors(staged.addresses, reading, [&](u32 lane) { return taken[lane]; }, traffic().read);
+    CountBanks(targets, lanes, size, traffic());
+  }
+
+  void CommitCopies(u32 lanes) {
+    for (u32 lane = 0; lane < 32; lane++) queues_[warp].groups[lane] += lanes >> lane & 1;
+  }
+
+  void AwaitCopies(u32 groups_left, u32 lanes) {
+    auto& [groups, copies] = queues_[warp];
+    for (Copy& copy : copies) {
+      const auto is_due = [&, &now = groups](u32 lane) {
+        return copy.groups[lane] + groups_left < now[lane];
+      };
+      const u32 due = copy.lanes & lanes & LanesWhere(is_due);
+      ForLanes(due, [&](u32 lane) {
+        if (checked_) {
+          checker_.SetInFlight(copy.targets[lane], copy.size, false);
+          checker_.FreeOfRaces(Thread(lane), copy.targets[lane], copy.size, Access::kWrite,
+                               nullptr);
+        }
+        Move(shared_.start() + copy.targets[lane], copy.data[lane], copy.size);
+      });
+      copy.lanes &= ~due;
+    }
+    copies.erase(copies.begin(), std::find_if(copies.begin(), copies.end(),
+                                              [](const Copy& copy) { return copy.lanes; }));
+  }
+
+ private:
+  // One `cp.async` of a warp. Each thread numbers its own groups.
+  struct Copy {
+    u32 lanes, size;
+    Row targets, groups;
+    char data[32][16];
+  };
+  struct CopyQueue {
+    Row groups;
+    std::vector<Copy> copies;
+  };
+
+  Traffic& traffic() { return in_main_loop ? counts.main_loop : counts.elsewhere; }
+  u32 Thread(u32 lane) const { return warp * 32 + lane; }
+  char* Pointer(u32 lane) const { return reinterpret_cast<char*>(staged.addresses[lane]); }
+
+  // The usual sizes are constants, which saves a call for each lane.
+  static void Move(void* to, const void* from, u32 size) {
+    size == 4    ? memcpy(to, from, 4)
+    : size == 16 ? memcpy(to, from, 16)
+    : size == 8  ? memcpy(to, from, 8)
+    : size == 2  ? memcpy(to, from, 2)
+                 : memcpy(to, from, size);
+  }
+
+  void Transfer(u32 size, u32 lanes, Access access) {
+    if (access == Access::kRead) {
+      ForLanes(lanes, [&](u32 lane) { Move(staged.data + lane * size, Pointer(lane), size); });
+    } else if (access == Access::kWrite) {
+      ForLanes(lanes, [&](u32 lane) { Move(Pointer(lane), staged.data + lane * size, size); });
+    }
+  }
+
+  void RequestShared(u32 size, u32 lanes, Access access) {
+    Row addresses;
+    for (u32 lane = 0; lane < 32; lane++) {
+      addresses[lane] = staged.addresses[lane];
+      staged.addresses[lane] = staged.shared_base + addresses[lane];
+    }
+    (access == Access::kRead ? counts.shared_read : counts.shared_written) +=
+        size * __builtin_popcount(lanes);
+    CountBanks(addresses, lanes, size, traffic());
+    if (!checked_) return Transfer(size, lanes, access);
+    ForLanes(lanes, [&](u32 lane) {
+      checker_.InSharedBounds(lane, addresses[lane], size, access);
+      checker_.FreeOfRaces(Thread(lane), addresses[lane], size, access, staged.data + lane * size);
+      Transfer(size, 1u << lane, access);
+    });
+  }
+
+  void RequestGeneric(u32 size, u32 lanes, Access access) {
+    u64 generic[32];
+    std::copy_n(staged.addresses, 32, generic);
+    const u32 shared = lanes & LanesWhere([&](u32 lane) { return shared_.Holds(generic[lane]); });
+    const u32 local = lanes & LanesWhere([&](u32 lane) { return locals_.Holds(generic[lane]); });
+    ForLanes(shared, [&](u32 lane) { staged.addresses[lane] -= staged.shared_base; });
+    RequestShared(size, shared, access);
+    std::copy_n(generic, 32, staged.addresses);
+    Request(Space::kLocal, size, local, access);
+    Request(Space::kGlobal, size, lanes & ~shared & ~local, access);
+  }
+
+  void CheckCopy(u32 lane, u32 size) {
+    const u32 target = staged.rows[0][lane], taken = staged.rows[1][lane];
+    if (taken) {
+      checker_.Aligned(lane, "global", staged.addresses[lane], size, Access::kRead);
+      checker_.InGlobalBounds(lane, staged.addresses[lane], taken, Access::kRead);
+    }
+    checker_.InSharedBounds(lane, target, size, Access::kWrite);
+    checker_.FreeOfRaces(Thread(lane), target, size, Access::kWrite, nullptr);
+    checker_.SetInFlight(target, size, true);
+  }
+
+  const std::string poison_ = std::string(16, char(kUnwritten));
+  bool checked_ = false;
+  AccessChecker checker_;
+  Reservation shared_, locals_;
+  size_t frame_bytes_ = 0;
+  std::vector<u32> slots_;
+  std::vector<CopyQueue> queues_;
+};

@@ -1,0 +1,55 @@
+// What the driver and the compiled instructions know of each other.
+#pragma once
+
+#include <stdint.h>
+
+using u8 = uint8_t;
+using u16 = uint16_t;
+using u32 = uint32_t;
+using u64 = uint64_t;
+
+// One register, in each lane of a warp. A set of lanes is a mask, with a bit for each.
+using Row = u32[32];
+constexpr u32 kAllLanes = ~0u;
+
+struct Warp {
+  alignas(64) Row carry;
+  // What each lane took from its last meeting: another lane's value, and the votes.
+  Row received, yes, no;
+  char* registers;
+};
+
+// Where an instruction leaves its arguments for the driver, and finds the results.
+struct Staging {
+  alignas(64) u64 addresses[32];
+  char data[32 * 32];
+  Row rows[10];
+  u64 shared_base;
+  u64 operations, tensor_operations;
+};
+
+// The rows of `Staging` that a lane fills before it meets others.
+enum { kOfferedValue, kOfferedMask, kWantedLane };
+
+// Runs one instruction in some lanes. An operand is a constant, or a row's offset in bytes.
+using Handler = void (*)(Warp& warp, Staging& staged, const u64* operands, u32 lanes);
+
+enum class Space { kGeneric, kGlobal, kShared, kLocal, kParam, kConst };
+enum class Mma { kHalfK16, kHalfK8, kTf32K8 };
+
+extern "C" {
+// These take `addresses`. Each lane's bytes follow the last one's in `data`.
+void emulator_load(Space space, u32 size, u32 lanes);
+void emulator_store(Space space, u32 size, u32 lanes);
+// Turns `addresses` into the host's, for an atomic update.
+void emulator_locate(Space space, u32 size, u32 lanes);
+// Copies from `addresses` to the shared addresses in row 0. Row 1 has the bytes to read.
+void emulator_copy_async(u32 size, u32 lanes);
+void emulator_commit_copies(u32 lanes);
+void emulator_await_copies(u32 groups_left, u32 lanes);
+// Fills a row for each matrix.
+void emulator_load_matrices(u32 count, bool transposed, u32 lanes);
+// The rows hold C, A and B in that order. D replaces C.
+void emulator_mma(Mma shape, u32 lanes);
+[[noreturn]] void emulator_fault(const char* problem, u32 lanes);
+}
