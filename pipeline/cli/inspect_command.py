@@ -108,9 +108,13 @@ def _build_lines(build: "BuildSummary") -> list[str]:
         [p.node, p.op_type or "-", p.kernel or "-", p.device or "-", p.origin or "no kernel"]
         for p in build.placements
     ]
+    options = dict(build.options)
+    precision, kept = options.pop("precision", "fp32"), options.pop("keep_fp32", ())
+    kept = ", ".join(f'"{name}"' for name in kept)
     return [
         f"  target      {build.target}",
-        f"  options     {', '.join(f'{name}={value}' for name, value in build.options.items())}",
+        f"  precision   {precision}" + f"; kept in fp32: {kept}" * bool(kept),
+        f"  options     {', '.join(f'{name}={value}' for name, value in options.items())}",
         f"  versions    {', '.join(f'{name} {value}' for name, value in build.versions.items())}",
         f"  memory      {format_size(build.weight_bytes)} of weights, "
         f"{format_size(build.library_bytes)} of code",

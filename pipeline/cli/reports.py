@@ -58,9 +58,10 @@ def verification_report(verification: Verification) -> list[str]:
          _figure(o.scale), "DIFFERS" if not o.passed else "ok" if o.compared else "not compared"]
         for o in verification.outputs
     ]  # fmt: skip
+    mode = f" in {verification.precision}" * (verification.precision not in (None, "fp32"))
     lines = [
         *export,
-        f"Verification {verification.status} on {device}, against {verification.reference} "
+        f"Verification {verification.status}{mode} on {device}, against {verification.reference} "
         f"(inputs: {verification.inputs})",
         *table(["output", "max abs error", "max rel error", "MSE", "cosine", "scale", ""], rows),
         *(

@@ -59,6 +59,10 @@ class Manifest:
     verification: Verification
     draws: bool = False
 
+    @property
+    def precision(self) -> str:
+        return str(self.options.get("precision", "fp32"))
+
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
 

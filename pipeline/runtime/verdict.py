@@ -51,7 +51,7 @@ class EmulatorCounts:
 
 @dataclass(frozen=True)
 class Verification:
-    """`device` is where the model ran. `reason` says why it was skipped.
+    """`device` is where the model ran, and in what `precision`. `reason` says why it was skipped.
 
     `export` is the comparison of the ONNX with the framework that it came from, if there was one.
     """
@@ -64,6 +64,7 @@ class Verification:
     reason: str | None = None
     emulator_counts: EmulatorCounts | None = None
     export: "Verification | None" = None
+    precision: str | None = None
 
     @property
     def passed(self) -> bool:

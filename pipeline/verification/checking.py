@@ -87,10 +87,12 @@ def check_artifact(
 ) -> Verification:
     """`engine` takes the place of onnxruntime. `observe` sees each comparison's arrays."""
     name = engine.name if engine else "onnxruntime"
-    manifest = artifact.manifest
+    manifest, precision = artifact.manifest, artifact.manifest.precision
     try:
         runner = _Runner(artifact, _device_for(artifact, options), options)
-        judge = Judge(graph, definitions, options.atol, options.rtol, manifest.draws, engine)
+        judge = Judge(
+            graph, definitions, options.atol, options.rtol, manifest.draws, engine, precision
+        )
     except (_Skipped, ReferenceFailure) as skipped:
         return Verification("skipped", reason=str(skipped))
     trials: list[_Trial] = []
@@ -235,6 +237,7 @@ def _verdict(trials: list[_Trial], origin: str, artifact: Artifact, reference: s
         inputs=origin,
         outputs=outputs,
         emulator_counts=trials[0].counts,
+        precision=artifact.manifest.precision,
     )
     if any(output.compared for output in outputs):
         return verification

@@ -37,14 +37,19 @@ class Tolerance:
     floor: float = 0.0
 
 
-def default_fraction(model: onnx.ModelProto) -> float:
-    """The narrowest float type anywhere in the model sets the precision of all its outputs."""
+def default_fraction(model: onnx.ModelProto, precision: str = "fp32") -> float:
+    """The narrowest float type anywhere in the model sets the precision of all its outputs.
+
+    A build in fp16 or tf32 rounds float32 factors to a half's ten bits, so both count as float16.
+    """
     kinds: set[int] = set()
     for graph in all_graphs(model.graph):
         kinds.update(value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))
         kinds.update(tensor.data_type for tensor in graph.initializer)
         casts = (node for node in graph.node if node.op_type == "Cast")
         kinds.update(a.i for node in casts for a in node.attribute if a.name == "to")
+    if precision != "fp32" and onnx.TensorProto.FLOAT in kinds:
+        kinds.add(onnx.TensorProto.FLOAT16)
     return max((_FRACTIONS[kind] for kind in kinds if kind in _FRACTIONS), default=0.0)
 
 

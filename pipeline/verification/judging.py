@@ -34,11 +34,12 @@ class Judge:
         rtol: float | None,
         draws: bool = False,
         engine: Engine | None = None,
+        precision: str = "fp32",
     ) -> None:
         self.reference = engine or Reference(graph, definitions)
         self._has_engine = engine is not None
         self._graph, self._definitions, self._draws = graph, definitions, draws
-        self._tolerance = Tolerance(default_fraction(graph.model), atol, rtol)
+        self._tolerance = Tolerance(default_fraction(graph.model, precision), atol, rtol)
         self._names = [value.name for value in graph.model.graph.output]
 
     def compare(
