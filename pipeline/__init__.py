@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from frontends.custom.definitions import TensorExpression
     from frontends.protocol import Exported, ExportRequest, Frontend
+    from pipeline.batch import BuildOutcome, compile_many
     from pipeline.bisection.bisecting import Bisection, bisect
     from pipeline.compiling import compile
     from pipeline.deploy.bundling import bundle
@@ -34,11 +35,13 @@ if TYPE_CHECKING:
     from pipeline.runtime.signature import TensorSpec
     from pipeline.runtime.verdict import OutputComparison, Verification
     from pipeline.session import InferenceSession
+    from pipeline.tuning.tuner import TunedKernel, Tuning, tune
     from pipeline.verification.verifying import verify
 
 __all__ = [
     "ArtifactError",
     "Bisection",
+    "BuildOutcome",
     "DeviceError",
     "DeviceMemoryError",
     "EmulatorError",
@@ -59,6 +62,8 @@ __all__ = [
     "Profile",
     "TensorExpression",
     "TensorSpec",
+    "TunedKernel",
+    "Tuning",
     "UnsupportedModelError",
     "UsageError",
     "Verification",
@@ -67,12 +72,14 @@ __all__ = [
     "bisect",
     "bundle",
     "compile",
+    "compile_many",
     "export",
     "inspect",
     "load",
     "netron",
     "profile",
     "rebuild",
+    "tune",
     "verify",
 ]
 
@@ -84,6 +91,8 @@ _HOMES = {
     **dict.fromkeys(("Inspection", "inspect"), "pipeline.inspection.describing"),
     "netron": "pipeline.inspection.viewer",
     **dict.fromkeys(("Bisection", "bisect"), "pipeline.bisection.bisecting"),
+    **dict.fromkeys(("BuildOutcome", "compile_many"), "pipeline.batch"),
+    **dict.fromkeys(("TunedKernel", "Tuning", "tune"), "pipeline.tuning.tuner"),
     "TensorExpression": "frontends.custom.definitions",
     "EngineTiming": "pipeline.measuring",
     "InferenceSession": "pipeline.session",

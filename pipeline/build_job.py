@@ -1,5 +1,6 @@
 """The part of a build that uses TVM. It runs in a worker process."""
 
+import pickle
 import sys
 from pathlib import Path
 
@@ -10,7 +11,11 @@ from pipeline.importer.relax_frontend import import_model
 from pipeline.onnx_signature import Interface
 from pipeline.progress import Progress
 from targets.build import build
-from targets.products import BuildOptions, Built
+from targets.products import BuildOptions, Built, Repeats, TrialInput
+from targets.trial import build_trial, trial_inputs
+
+# Each fused node takes about ten.
+_FRAMES = 10_000
 
 
 def import_only(
@@ -34,10 +39,23 @@ def import_and_build(
 
     `undefined` tells of custom operators without a definition, and joins the other refusals.
     """
-    sys.setrecursionlimit(10_000)  # Each fused node takes about ten frames.
+    sys.setrecursionlimit(_FRAMES)
     progress("importing into Relax")
     model = onnx.ModelProto.FromString(graph)
     module, origins, interface = import_model(
         model, data, unpack_expressions(expressions), undefined
     )
     return build(module, origins, options, folder, progress), interface
+
+
+def build_candidate(
+    _progress: Progress,
+    packed_task: bytes,
+    candidate: str,
+    options: BuildOptions,
+    repeats: Repeats,
+    folder: Path,
+) -> tuple[Built, tuple[TrialInput, ...]]:
+    sys.setrecursionlimit(_FRAMES)
+    task = pickle.loads(packed_task)
+    return build_trial(task, candidate, options, repeats, folder), trial_inputs(task)

@@ -29,7 +29,6 @@ def build_key(
     prepared: Prepared,
     expressions: bytes,
     options: BuildOptions,
-    tuning_records: bytes = b"",
 ) -> str:
     """`expressions` are the packed tensor expressions; ONNX definitions are part of the graph."""
     graph = prepared.reference
@@ -41,11 +40,16 @@ def build_key(
         hashlib.sha256(expressions).hexdigest(),
         [_stamps(_source_files(module)) for module in _names_in(expressions)],
         options,
-        hashlib.sha256(tuning_records).hexdigest(),
         _tool_versions(),
-        [(path.name, _file_digest(path)) for path in _own_files()],
+        code_digest(),
     )
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def code_digest() -> str:
+    """Of tvm-pipeline's own source."""
+    files = [(path.name, _file_digest(path)) for path in _own_files()]
+    return hashlib.sha256(ascii(files).encode()).hexdigest()
 
 
 def installed_version(distribution: str) -> str:

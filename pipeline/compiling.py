@@ -3,7 +3,8 @@
 import dataclasses
 import mmap
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from frontends.custom.definitions import CustomOps, TensorExpression
@@ -18,6 +19,7 @@ from pipeline.emulation import prepare_emulator
 from pipeline.errors import VerificationError
 from pipeline.loading import executor_for
 from pipeline.onnx_output import write_onnx
+from pipeline.onnx_signature import Interface
 from pipeline.preparing import Names, Prepared, make_request, prepare
 from pipeline.progress import Progress, silent
 from pipeline.report.content import Content, report_path
@@ -29,10 +31,11 @@ from pipeline.runtime.model import Model
 from pipeline.runtime.verdict import Verification
 from pipeline.scratch import scratch_folder
 from pipeline.target_names import describe_target
+from pipeline.tuning.records import RecordFiles, read_records, with_records
 from pipeline.verification.checking import CheckOptions, Sample, check_artifact
 from pipeline.workers import borrowed_worker
 from targets.cuda.spec import CudaSpec
-from targets.products import BuildOptions
+from targets.products import BuildOptions, Built
 from targets.toolchain import find_compiler
 
 _RECORDED_VERSIONS = ("tvm-pipeline", "apache-tvm", "apache-tvm-ffi", "onnx", "onnxslim")
@@ -49,6 +52,7 @@ def compile(
     opt_level: int = 3,
     custom_ops: CustomOps | None = None,
     winograd: bool = True,
+    records: RecordFiles = None,
     verify: bool = True,
     atol: float | None = None,
     rtol: float | None = None,
@@ -76,13 +80,13 @@ def compile(
     progress = progress or silent
     choice = DeviceChoice.parse(device, threads)
     check = CheckOptions(choice, atol, rtol, seed, emulation_limit)
-    if target == "auto" and choice.kind != "auto":
-        target = "cpu" if choice.kind == "cpu" else "cuda"
+    target = target_for_device(target, choice)
     options = build_options(target, choice.index, precision, keep_fp32, opt_level, winograd, emit)
+    options = with_records(options, read_records(records), threads)
     choice.check_suits(describe_target(options.target).kind)
     page = report_path(report)
     find_compiler()
-    cache = None if options.emit else configured_cache()
+    configured_cache()  # A bad setting is reported before the export, which may be long.
 
     with scratch_folder() as scratch:
         request = make_request(
@@ -93,34 +97,57 @@ def compile(
         prepared = prepare(
             source, frontend, request, custom_ops, check if verify else None, progress
         )
-        check_kept_nodes(options, prepared.reference.model)
-        if verify and isinstance(options.target, CudaSpec) and not query_driver().gpus:
-            prepare_emulator()
-        artifact = _cached_or_built(cache, prepared, options, progress)
-        artifact = _with_source(artifact, prepared.source)
-        samples: list[Sample] = []
 
-        def write_page(verification: Verification) -> None:
-            if page:
-                from pipeline.report.gathering import write_report  # Slow to load.
+        def write_page(artifact: Artifact, content: Content) -> None:
+            from pipeline.report.gathering import write_report  # Slow to load.
 
-                content, inputs = Content(verification, tuple(samples)), prepared.examples
-                write_report(page, artifact, content, inputs, device, threads, seed, progress)
+            assert page
+            write_report(
+                page, artifact, content, prepared.examples, device, threads, seed, progress
+            )
 
-        if verify:
-            try:
-                verification = check_artifact(
-                    artifact, prepared.reference, prepared.definitions, prepared.examples, check,
-                    progress, observe=samples.append if page else None,
-                )  # fmt: skip
-            except VerificationError as failure:
-                write_page(failure.verification)
-                raise
-            verification = dataclasses.replace(verification, export=prepared.export_check)
-            manifest = dataclasses.replace(artifact.manifest, verification=verification)
-            artifact = dataclasses.replace(artifact, manifest=manifest)
-        write_page(artifact.manifest.verification)
+        artifact = built_and_checked(
+            prepared, options, check if verify else None, progress, write_page if page else None
+        )
     return Model(artifact, choice, executor_for, seed)
+
+
+def target_for_device(target: str, choice: DeviceChoice) -> str:
+    if target == "auto" and choice.kind != "auto":
+        return "cpu" if choice.kind == "cpu" else "cuda"
+    return target
+
+
+def built_and_checked(
+    prepared: Prepared,
+    options: BuildOptions,
+    check: CheckOptions | None,
+    progress: Progress,
+    report: Callable[[Artifact, Content], None] | None = None,
+) -> Artifact:
+    """`report` gets the comparison, whether it passed or failed."""
+    check_kept_nodes(options, prepared.reference.model)
+    if check and isinstance(options.target, CudaSpec) and not query_driver().gpus:
+        prepare_emulator()
+    cache = None if options.emit else configured_cache()
+    artifact = with_source(_cached_or_built(cache, prepared, options, progress), prepared.source)
+    samples: list[Sample] = []
+    if check:
+        try:
+            verification = check_artifact(
+                artifact, prepared.reference, prepared.definitions, prepared.examples, check,
+                progress, observe=samples.append if report else None,
+            )  # fmt: skip
+        except VerificationError as failure:
+            if report:
+                report(artifact, Content(failure.verification, tuple(samples)))
+            raise
+        verification = dataclasses.replace(verification, export=prepared.export_check)
+        manifest = dataclasses.replace(artifact.manifest, verification=verification)
+        artifact = dataclasses.replace(artifact, manifest=manifest)
+    if report:
+        report(artifact, Content(artifact.manifest.verification, tuple(samples)))
+    return artifact
 
 
 def _cached_or_built(
@@ -151,24 +178,43 @@ def _build(
     progress: Progress,
     ends_worker: bool = False,
 ) -> Artifact:
+    with scratch_folder() as folder:
+        built, interface = build_in_worker(
+            prepared, expressions, options, folder, progress, ends_worker
+        )
+        with built.library.open("rb") as library, built.weights_file.open("rb") as weights:
+            members = map_file(library), map_file(weights)
+    manifest = manifest_of(built, interface, options, prepared.input_shapes)
+    return Artifact(manifest, *members, source=None)
+
+
+def build_in_worker(
+    prepared: Prepared,
+    expressions: bytes,
+    options: BuildOptions,
+    folder: Path,
+    progress: Progress,
+    ends_worker: bool = False,
+    most_idle: int = 1,
+) -> tuple[Built, Interface]:
     graph = prepared.reference
     if options.emit:
         write_onnx(graph, options.emit / "1-normalized.onnx")
-    with (
-        scratch_folder() as folder,
-        borrowed_worker("pipeline.build_job", worker_environment()) as worker,
-    ):
+    with borrowed_worker("pipeline.build_job", worker_environment(), most_idle) as worker:
         job, content = "pipeline.build_job:import_and_build", graph.model.SerializeToString()
         arguments = content, graph.folder, expressions, prepared.undefined, options, folder
         try:
-            built, interface = worker.call("building", job, *arguments, progress=progress)
+            return worker.call("building", job, *arguments, progress=progress)
         finally:
             # PyTorch's CUDA libraries would meet later builds.
             if ends_worker or may_import_torch(expressions):
                 worker.close()
-        with built.library.open("rb") as library, built.weights_file.open("rb") as weights:
-            members = map_file(library), map_file(weights)
-    manifest = Manifest(
+
+
+def manifest_of(
+    built: Built, interface: Interface, options: BuildOptions, input_shapes: Mapping[str, Shape]
+) -> Manifest:
+    return Manifest(
         inputs=interface.inputs,
         outputs=interface.outputs,
         draws=interface.draws,
@@ -178,7 +224,7 @@ def _build(
             "keep_fp32": list(options.keep_fp32),
             "opt_level": options.opt_level,
             "winograd": bool(options.winograd),
-            "input_shapes": prepared.input_shapes,
+            "input_shapes": input_shapes,
         },
         versions={name: installed_version(name) for name in _RECORDED_VERSIONS}
         | built.tool_versions,
@@ -186,10 +232,9 @@ def _build(
         weights=tuple(WeightInfo(**vars(weight)) for weight in built.weights),
         verification=Verification("skipped", reason="verification was turned off"),
     )
-    return Artifact(manifest, *members, source=None)
 
 
-def _with_source(artifact: Artifact, original: StoredModel) -> Artifact:
+def with_source(artifact: Artifact, original: StoredModel) -> Artifact:
     source = memoryview(original.model.SerializeToString())
     with (original.folder / DATA_FILE).open("rb") as file:
         data = map_file(file, mmap.ACCESS_READ)

@@ -5,7 +5,7 @@ import pickle
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,13 +25,21 @@ def pack_expressions(definitions: Definitions) -> bytes:
     computes = {k: d.compute for k, d in definitions.items() if isinstance(d, TensorExpression)}
     what = "cannot send a tensor expression to the compiler's process"
     remedy = "Let `compute` refer only to functions, modules and plain values."
+    return pack_with_user_code(computes, what, remedy)
+
+
+def pack_with_user_code(
+    values: Mapping[Any, Any],
+    what: str = "cannot send your code to another process",
+    remedy: str = "Let it refer only to functions, modules and plain values.",
+) -> bytes:
     with _pickling, explained(what, remedy, UsageError):
         registered = cloudpickle.list_registry_pickle_by_value()
-        modules = [m for m in _user_modules() if m.__name__ not in registered] if computes else []
+        modules = [m for m in _user_modules() if m.__name__ not in registered] if values else []
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
         try:
-            return bytes(cloudpickle.dumps(computes))
+            return bytes(cloudpickle.dumps(values))
         finally:
             for module in modules:
                 cloudpickle.unregister_pickle_by_value(module)

@@ -15,12 +15,12 @@ from pipeline.errors import InternalError, MachineError, PipelineError
 
 
 def serve() -> None:
-    descriptor, preload = int(sys.argv[2]), sys.argv[3]
+    descriptor, preload, blocked = int(sys.argv[2]), sys.argv[3], sys.argv[4:]
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
-    # tvm_ffi imports torch wherever it is installed: seconds lost, and real CUDA libraries loaded.
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    for name in blocked:
+        sys.modules[name] = None  # type: ignore[assignment]
     if preload:
         with contextlib.suppress(Exception):  # The first job will meet and report the same error.
             importlib.import_module(preload)
@@ -44,12 +44,12 @@ def _answer(
         module, function = job.split(":")
         return "result", getattr(importlib.import_module(module), function)(progress, *arguments)
     except Exception as error:
-        reported = _as_ours(error, stage)
+        reported = as_pipeline_error(error, stage)
         reported.add_note(f"In the worker process:\n{traceback.format_exc()}")
         return "error", reported
 
 
-def _as_ours(error: Exception, stage: str) -> PipelineError:
+def as_pipeline_error(error: Exception, stage: str) -> PipelineError:
     if isinstance(error, PipelineError):
         return error
     if isinstance(error, MemoryError):

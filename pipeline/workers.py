@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Pipe
 from typing import Any
@@ -23,6 +24,7 @@ _START = (
 )
 # A worker that was started with other values of these is not reused.
 _SETTINGS = (
+    "CUDA_VISIBLE_DEVICES",
     "CXX",
     "LD_LIBRARY_PATH",
     "PATH",
@@ -41,11 +43,18 @@ def _import_path() -> list[str]:
 class Worker:
     """Runs functions that are named as `module:function`, so the caller need not import them."""
 
-    def __init__(self, environment: Mapping[str, str] | None = None, preload: str = "") -> None:
+    def __init__(
+        self,
+        environment: Mapping[str, str] | None = None,
+        preload: str = "",
+        blocks_torch: bool = True,
+    ) -> None:
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.import_path = _import_path()
         arguments = [json.dumps(self.import_path), str(theirs.fileno()), preload]
+        # tvm_ffi imports torch wherever it can: seconds lost, and real CUDA libraries loaded.
+        arguments += ["torch"] * blocks_torch
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, *arguments],
             env=environment,
@@ -90,11 +99,15 @@ class Worker:
             raise payload
         return payload
 
-    def close(self) -> None:
+    def kill(self) -> None:
+        """Any thread may. A call that is under way then fails."""
         if self.is_alive:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
+
+    def close(self) -> None:
+        self.kill()
         self._connection.close()
         self._log.close()
 
@@ -115,17 +128,22 @@ class Worker:
 
 
 # Starting a worker costs a second or two, so finished ones wait here.
-_idle: dict[tuple[object, ...], Worker] = {}
+_idle: dict[tuple[object, ...], list[Worker]] = defaultdict(list)
 _idle_lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def borrowed_worker(preload: str, environment: Mapping[str, str] | None = None) -> Iterator[Worker]:
-    """A worker for the caller alone. A new one imports `preload` while the caller gets ready."""
+def borrowed_worker(
+    preload: str, environment: Mapping[str, str] | None = None, most_idle: int = 1
+) -> Iterator[Worker]:
+    """A worker for the caller alone. A new one imports `preload` while the caller gets ready.
+
+    Afterwards it is kept, unless `most_idle` like it are waiting already.
+    """
     # The process id keeps a forked child from talking to its parent's workers.
     key = (os.getpid(), preload, *((environment or os.environ).get(name) for name in _SETTINGS))
     with _idle_lock:
-        worker = _idle.pop(key, None)
+        worker = _idle[key].pop() if _idle[key] else None
     if worker is not None and not set(_import_path()) <= set(worker.import_path):
         worker.close()  # It would not find a plug-in that was added since.
     if worker is None or not worker.is_alive:
@@ -134,13 +152,14 @@ def borrowed_worker(preload: str, environment: Mapping[str, str] | None = None) 
         yield worker
     finally:
         with _idle_lock:
-            kept = worker.is_alive and _idle.setdefault(key, worker) is worker
+            if kept := worker.is_alive and len(_idle[key]) < most_idle:
+                _idle[key].append(worker)
         if not kept:
             worker.close()
 
 
 @atexit.register
 def _close_idle_workers() -> None:
-    for (owner, *_), worker in _idle.items():
-        if owner == os.getpid():
+    for (owner, *_), workers in _idle.items():
+        for worker in workers if owner == os.getpid() else ():
             worker.close()

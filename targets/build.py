@@ -1,15 +1,17 @@
 """The passes from an imported Relax module to a library and its weights, in order."""
 
+import dataclasses
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Literal
 
 import tvm
 from tvm import relax, tirx
 
-from targets.backend import backend_for
+from targets.backend import Backend, backend_for
 from targets.barriers import insert_barriers
+from targets.choices import ChosenKernels, tunable_task
 from targets.emitting import emit
 from targets.graph import bindings_of, relax_functions
 from targets.kernel_calls import Task
@@ -39,16 +41,33 @@ def build(
     emit(options.emit, "2-imported.relax.py", module.script)
 
     announce("constructing kernels")
-    lowered = Lowered(module, origins, {})
+    lowered, chosen = Lowered(module, origins, {}), ChosenKernels(backend.kernels, options.choices)
     if options.uses_own_kernels:
-        lowered = lower_to_kernels(module, origins, backend.kernels)
+        lowered = lower_to_kernels(module, origins, chosen.library)
+    built = build_lowered(lowered, backend, options, folder, announce, chosen.tuned)
+    if not options.lists_tasks:
+        return built
+    used = (kernel.name for kernel in built.kernels if kernel.name in lowered.tasks)
+    tasks = {name: tunable_task(lowered.tasks[name], backend.kernels) for name in used}
+    return dataclasses.replace(built, tasks=tasks)
+
+
+def build_lowered(
+    lowered: Lowered,
+    backend: Backend,
+    options: BuildOptions,
+    folder: Path,
+    announce: Callable[[str], None],
+    tuned: Collection[Task] = (),
+) -> Built:
+    """The passes that follow our own kernels' construction."""
     with backend.tvm_target:
         fuses = options.fuses and not options.uses_own_kernels
         module = legalize_operators(copies_reshapes=fuses)(lowered.module)
         origins = spread_origins(module, lowered.origins)
         if fuses:
             module, origins = _fused(module, origins)
-        kernels = _kernel_table(module, origins, lowered.tasks)
+        kernels = _kernel_table(module, origins, lowered.tasks, tuned)
         module, weights = extract_weights(module, folder / "weights.bin")
         module = backend.schedule_generic(remove_unit_reductions(module))
     emit(options.emit, "3-lowered.relax.py", lambda: _text(module, relax.Function))
@@ -95,7 +114,7 @@ def _to_virtual_machine(module: tvm.IRModule) -> tvm.IRModule:
 
 
 def _kernel_table(
-    module: tvm.IRModule, origins: Origins, tasks: dict[str, Task]
+    module: tvm.IRModule, origins: Origins, tasks: dict[str, Task], tuned: Collection[Task]
 ) -> list[BuiltKernel]:
     calls: dict[str, list[tuple[str, ...]]] = defaultdict(list)
     for _, function in relax_functions(module, dataflow_only=True):
@@ -106,7 +125,9 @@ def _kernel_table(
     for name, nodes in calls.items():
         flops = tasks[name].flops if name in tasks else _estimated_flops(module[name])
         total = None if flops is None else flops * len(nodes)
-        origin: Literal["rule", "generic"] = "rule" if name in tasks else "generic"
+        origin: Literal["tuned", "rule", "generic"] = (
+            "generic" if name not in tasks else "tuned" if tasks[name] in tuned else "rule"
+        )
         table.append(BuiltKernel(name, merged(nodes), origin, len(nodes), total))
     return table
 

@@ -1,6 +1,7 @@
 """What a build takes and gives. These cross between processes, so they hold no TVM objects."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +13,19 @@ TargetSpec = CpuSpec | CudaSpec
 
 
 @dataclass(frozen=True)
+class Choice:
+    """For the task with this key, `candidate` was found to be at least as fast as `rule`."""
+
+    key: str
+    rule: str
+    candidate: str
+
+    def applies_to(self, candidates: Sequence[str]) -> bool:
+        """Under other options or in another release, the rule may choose what it never met."""
+        return candidates[0] == self.rule and self.candidate in candidates
+
+
+@dataclass(frozen=True)
 class BuildOptions:
     target: TargetSpec
     opt_level: int = 3
@@ -20,6 +34,9 @@ class BuildOptions:
     precision: Precision = "fp32"
     # The model's nodes that a lower precision leaves alone.
     keep_fp32: tuple[str, ...] = ()
+    # From tuning records. Of those for one task, the first that applies is taken.
+    choices: tuple[Choice, ...] = ()
+    lists_tasks: bool = False
 
     @property
     def fuses(self) -> bool:
@@ -40,7 +57,7 @@ class BuiltKernel:
 
     name: str
     nodes: tuple[str, ...]
-    origin: Literal["rule", "generic"]
+    origin: Literal["tuned", "rule", "generic"]
     calls: int
     flops_needed: int | None
     launches: int | None = None
@@ -56,11 +73,43 @@ class PackedWeight:
 
 
 @dataclass(frozen=True)
+class TunableTask:
+    """A kernel's job, and the names of the ways to build it. The rule's choice is the first."""
+
+    key: str
+    packed: bytes
+    shapes: tuple[str, ...]
+    precision: str
+    candidates: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """A trial calls its kernel `calls` times, or fewer if their weights would pass the limit."""
+
+    calls: int = 1
+    weight_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class TrialInput:
+    """A tensor of a task that is run on its own."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    holds_indices: bool
+
+
+@dataclass(frozen=True)
 class Built:
-    """A library whose `main` takes the inputs and then `weights`, and returns the outputs."""
+    """A library whose `main` takes the inputs and then `weights`, and returns the outputs.
+
+    `tasks` are those of our own kernels, by name, if the options ask for them.
+    """
 
     library: Path
     weights_file: Path
     weights: tuple[PackedWeight, ...]
     kernels: tuple[BuiltKernel, ...]
     tool_versions: dict[str, str]
+    tasks: dict[str, TunableTask] = field(default_factory=dict)

@@ -30,8 +30,8 @@ def input_files(
 
 
 def source_options(given: dict[str, Any]) -> dict[str, Any]:
-    """From a command's parameters, the keywords that `compile`, `export` and `bisect` share."""
-    return {name: given[name] for name in _PASSED_ON} | {
+    """From a command's parameters, the keywords that all which take a model share."""
+    return {name: given[name] for name in _PASSED_ON if name in given} | {
         "input_shapes": flags.parse_input_shapes(given["input_shapes"]),
         "example_inputs": input_files(*(given[n] for n in ("inputs", "scale", "mean", "std"))),
         "input_names": flags.parse_names(given["input_names"]),

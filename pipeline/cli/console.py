@@ -6,7 +6,7 @@ import os
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from pipeline.progress import Progress
@@ -34,9 +34,18 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=plain), flush=True)
 
 
+def error_object(error: Exception) -> dict[str, str]:
+    return {"type": type(error).__name__, "message": str(error)}
+
+
 def print_error(message: str) -> None:
     indented = textwrap.indent(printable(message), " " * len("error: ")).lstrip()
     print(f"error: {indented}", file=sys.stderr)
+
+
+def format_warning(message: Warning | str, *_where: object, **_line: object) -> str:
+    # On a terminal, it takes the place of the progress line.
+    return "\r\x1b[K" * sys.stderr.isatty() + f"warning: {printable(str(message))}\n"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
@@ -45,9 +54,17 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 @contextmanager
+def keeping_output_clean() -> Iterator[None]:
+    """Ray tells of a lost node on standard output, and in colour even in a pipe."""
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+    with redirect_stdout(sys.stderr):
+        yield
+
+
+@contextmanager
 def showing_progress() -> Iterator[Progress]:
     if not sys.stderr.isatty():
-        yield lambda step: print(f"{step}...", file=sys.stderr, flush=True)
+        yield lambda step: print(f"{printable(step)}...", file=sys.stderr, flush=True)
         return
     from rich import progress
     from rich.console import Console
@@ -69,4 +86,4 @@ def showing_progress() -> Iterator[Progress]:
         ) as display,
     ):
         task = display.add_task("starting")
-        yield lambda step: display.update(task, description=step)
+        yield lambda step: display.update(task, description=printable(step))

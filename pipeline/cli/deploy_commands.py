@@ -40,6 +40,7 @@ def rebuild_command(
         str | None, Option(metavar="TARGET", help="As for compile. Default: the artifact's own.")
     ] = None,
     custom_ops: flags.CustomOps = None,
+    records: flags.Records = None,
     no_verify: flags.NoVerify = False,
     inputs: flags.Inputs = None,
     scale: flags.Scale = None,
@@ -62,7 +63,7 @@ def rebuild_command(
             artifact, **({"target": target} if target else {}), custom_ops=custom_ops,
             verify=not no_verify, example_inputs=input_files(inputs, scale, mean, std), atol=atol,
             rtol=rtol, seed=seed, emulation_limit=emulation_limit, device=device, threads=threads,
-            progress=progress,
+            records=records or None, progress=progress,
         )  # fmt: skip
     model.save(output := output or artifact)
     if as_json:

@@ -11,22 +11,29 @@ from typer import Argument, Option
 
 from pipeline.errors import UsageError
 
-Source = Annotated[
-    str,
-    Argument(
-        metavar="MODEL",
-        help="An ONNX, PyTorch or TensorFlow file or folder, or a Hugging Face folder or id.",
-    ),
-]
+_MODEL_HELP = "An ONNX, PyTorch or TensorFlow file or folder, or a Hugging Face folder or id."
+Source = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
+Sources = Annotated[list[str], Argument(metavar="MODEL...", help=_MODEL_HELP)]
 ArtifactFile = Annotated[Path, Argument(help="A .tvmp file.")]
 
-Target = Annotated[
-    str,
+_TARGET_HELP = (
+    "cuda, cuda:sm_90, cuda:a100, cuda:sm_80,sm_90, cpu or cpu:x86-64-v3. "
+    "auto is the GPU if there is one, else the CPU."
+)
+Target = Annotated[str, Option(metavar="TARGET", help=_TARGET_HELP)]
+Targets = Annotated[
+    list[str] | None, Option("--target", metavar="TARGET", help=f"{_TARGET_HELP} Repeatable.")
+]
+Records = Annotated[
+    list[Path] | None,
     Option(
-        metavar="TARGET",
-        help="cuda, cuda:sm_90, cuda:a100, cuda:sm_80,sm_90, cpu or cpu:x86-64-v3. "
-        "auto is the GPU if there is one, else the CPU.",
+        metavar="FILE",
+        help="Tuning records, in place of the cache's. Repeatable; tune adds to the first.",
     ),
+]
+Ray = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Do the work on this Ray cluster: HOST:PORT or auto."),
 ]
 InputShapes = Annotated[
     list[str] | None,

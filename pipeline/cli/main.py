@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from typing import Annotated, NoReturn
 
@@ -12,6 +13,7 @@ from pipeline.cli import commands, console, deploy_commands, flags, model_comman
 from pipeline.cli.bisect_command import bisect_command
 from pipeline.cli.inspect_command import inspect_command
 from pipeline.cli.profile_command import profile_command
+from pipeline.cli.tune_command import tune_command
 from pipeline.errors import InternalError, MachineError, PipelineError
 
 app = typer.Typer(
@@ -48,6 +50,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "verify": commands.verify_command,
     "bench": commands.bench_command,
     "profile": profile_command,
+    "tune": tune_command,
     "inspect": inspect_command,
     "bisect": bisect_command,
     "bundle": deploy_commands.bundle_command,
@@ -60,6 +63,7 @@ for name, command in _COMMANDS.items():
 
 
 def main() -> None:
+    warnings.formatwarning = console.format_warning
     try:
         app(prog_name="tvm-pipeline")
     except PipelineError as error:
@@ -81,5 +85,5 @@ def _fail(error: PipelineError) -> NoReturn:
     console.print_error(message)
     # A mismatch has printed its own object, with the figures.
     if "--json" in sys.argv and error.exit_code != 1:
-        console.print_json({"error": {"type": type(error).__name__, "message": str(error)}})
+        console.print_json({"error": console.error_object(error)})
     sys.exit(error.exit_code)

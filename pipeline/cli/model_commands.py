@@ -1,32 +1,29 @@
 """The commands that start from a model."""
 
-import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 import pipeline
 from pipeline.cli import console, flags
 from pipeline.cli.arguments import check_destination, reporting_mismatch, source_options
 from pipeline.cli.bisect_command import bisect_line
 from pipeline.defaults import EMULATION_LIMIT_SECONDS
-
-
-def _default_artifact(source: str) -> Path:
-    """Beside the model, or in the current folder if the model's is read-only or on a hub."""
-    model = Path(source)
-    if model.name in ("", ".."):
-        model = model.resolve()
-    folder = model.parent if os.access(model.parent, os.W_OK) else Path()
-    return folder / f"{model.stem if os.path.isfile(model) else model.name}.tvmp"  # noqa: PTH113
+from pipeline.destinations import default_artifact
+from pipeline.errors import UsageError
 
 
 def compile_command(
-    source: flags.Source,
-    target: flags.Target = "auto",
+    sources: flags.Sources,
+    targets: flags.Targets = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="Default: MODEL.tvmp, beside the model.")
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            help="The file, or a folder for several builds. Default: MODEL.tvmp, beside the model.",
+        ),
     ] = None,
     input_shapes: flags.InputShapes = None,
     frontend: flags.Frontend = None,
@@ -43,6 +40,11 @@ def compile_command(
     keep_fp32: flags.KeepFp32 = None,
     opt_level: flags.OptLevel = 3,
     no_winograd: flags.NoWinograd = False,
+    records: flags.Records = None,
+    ray: flags.Ray = None,
+    jobs: Annotated[
+        int | None, Option(metavar="N", help="Local builds at a time. Default: one for each core.")
+    ] = None,
     emit: flags.Emit = None,
     report: flags.Report = None,
     no_verify: flags.NoVerify = False,
@@ -59,23 +61,34 @@ def compile_command(
     as_json: flags.Json = False,
     debug: flags.Debug = False,
 ) -> None:
-    """Build a model, verify it and write a .tvmp artifact."""
+    """Build models, verify them and write .tvmp artifacts."""
     from pipeline.cli.reports import build_report
 
-    given = dict(locals())
-    output = output or _default_artifact(source)
+    given, targets = dict(locals()), targets or ["auto"]
+    options: dict[str, Any] = source_options(given) | {
+        "precision": precision, "keep_fp32": keep_fp32 or (), "opt_level": opt_level,
+        "winograd": not no_winograd, "records": records or None, "verify": not no_verify,
+        "emulation_limit": emulation_limit, "device": device, "threads": threads,
+    }  # fmt: skip
+    if len(sources) > 1 or len(targets) > 1 or ray is not None:
+        if emit or report:
+            raise UsageError(
+                f"{'--emit' if emit else '--report'} is for one build on this machine.\n"
+                "Give one model and one target, without --ray."
+            )
+        options |= {"targets": targets, "output": output, "ray": ray, "jobs": jobs}
+        return _compile_many(sources, options, as_json)
+
+    (source,), (given["target"],) = sources, targets
+    output = output or default_artifact(source)
     check_destination(output, Path(source))
     with (
         reporting_mismatch(as_json, None, lambda: bisect_line(source, given)),
         console.showing_progress() as progress,
     ):
         compiled = pipeline.compile(
-            source, target=target, precision=precision, opt_level=opt_level,
-            keep_fp32=keep_fp32 or (),
-            winograd=not no_winograd, emulation_limit=emulation_limit, device=device,
-            threads=threads, emit=emit, report=report, verify=not no_verify, progress=progress,
-            **source_options(given),
-        )  # fmt: skip
+            source, target=targets[0], emit=emit, report=report, progress=progress, **options
+        )
     compiled.save(output)
     if as_json:
         parts = ("target", "inputs", "outputs", "kernels", "verification")
@@ -84,6 +97,23 @@ def compile_command(
         )
     else:
         console.print_lines(build_report(compiled, output) + [f"Wrote {report}"] * bool(report))
+
+
+def _compile_many(sources: list[str], options: dict[str, Any], as_json: bool) -> None:
+    from pipeline.cli.reports import batch_report
+
+    with console.keeping_output_clean(), console.showing_progress() as progress:
+        outcomes = pipeline.compile_many(sources, progress=progress, **options)
+    for outcome in outcomes:
+        if outcome.error:
+            console.print_error(f"{outcome.source} for {outcome.target}: {outcome.error}")
+    if as_json:
+        builds = [vars(o) | {"error": o.error and console.error_object(o.error)} for o in outcomes]
+        console.print_json({"builds": builds})
+    else:
+        console.print_lines(batch_report(outcomes))
+    if codes := [outcome.error.exit_code for outcome in outcomes if outcome.error]:
+        raise Exit(max(codes))
 
 
 def export_command(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline.cli.console import table
 from pipeline.exporting import ExportReport
@@ -10,14 +11,18 @@ from pipeline.runtime.model import Model
 from pipeline.runtime.verdict import Verification
 from pipeline.verification.verifying import Verifications
 
+if TYPE_CHECKING:
+    from pipeline.batch import BuildOutcome
+
 
 def build_report(model: Model, path: Path) -> list[str]:
-    generic = sum(kernel.origin == "generic" for kernel in model.kernels)
+    generic, tuned = (sum(k.origin == each for k in model.kernels) for each in ("generic", "tuned"))
+    of_them = f" ({tuned} tuned)" if tuned else ""
     lines = [
         f"Wrote {path} for {model.target} ({format_size(path.stat().st_size)})",
         *(f"  input    {spec}" for spec in model.inputs),
         *(f"  output   {spec}" for spec in model.outputs),
-        f"  kernels  {len(model.kernels) - generic} ours, {generic} generic",
+        f"  kernels  {len(model.kernels) - generic} ours{of_them}, {generic} generic",
     ]
     is_dynamic = any(isinstance(size, str) for spec in model.inputs for size in spec.shape[1:])
     if generic and is_dynamic and model.target.startswith("cuda"):
@@ -25,6 +30,25 @@ def build_report(model: Model, path: Path) -> list[str]:
             "  Our CUDA convolution needs a fixed image size. For speed, give --input-shapes."
         )
     return [*lines, *verification_report(model.verification)]
+
+
+def batch_report(outcomes: Sequence["BuildOutcome"]) -> list[str]:
+    def verified(check: Verification | None) -> str:
+        if check is None or check.status == "skipped":
+            return "skipped" if check else "-"
+        return f"{check.status} on {check.device}"
+
+    rows = [
+        [o.source, o.target, verified(o.verification), _figure(o.seconds, ".1f"),
+         f"FAILED: {str(o.error).splitlines()[0]}" if o.error else str(o.artifact)]
+        for o in outcomes
+    ]  # fmt: skip
+    reasons = {o.verification.reason for o in outcomes if o.artifact and o.verification}
+    return [
+        f"Wrote {sum(o.error is None for o in outcomes)} of {len(outcomes)} artifacts",
+        *table(["model", "target", "verification", "seconds", "artifact"], rows),
+        *(f"Not verified: {reason}" for reason in sorted(filter(None, reasons))),
+    ]
 
 
 def export_report(report: ExportReport, path: Path, simplified: bool) -> list[str]:

@@ -1,4 +1,4 @@
-"""The CPU target: which kernel a task gets, and how the library is made."""
+"""The CPU target: its kernels, and how the library is made."""
 
 from pathlib import Path
 
@@ -6,19 +6,13 @@ import tvm
 from tvm import tirx
 
 from targets.codegen import generate_code, link_library
-from targets.cpu.depthwise import depthwise_kernel, is_depthwise
-from targets.cpu.direct import direct_kernel
-from targets.cpu.formulas import formula_kernel
+from targets.cpu.candidates import candidates
 from targets.cpu.generic import schedule_generic
 from targets.cpu.procedures import schedule_procedure
-from targets.cpu.products import attention_kernel, product_kernel
 from targets.cpu.spec import CpuSpec
-from targets.cpu.winograd import plan_winograd, winograd_kernel
-from targets.kernel_calls import KernelLibrary, Task
-from targets.loops import PROCEDURE, Candidate, Kernel
-from targets.matrix_tasks import AttentionTask, ProductTask
+from targets.kernel_calls import KernelLibrary
+from targets.loops import PROCEDURE
 from targets.products import BuildOptions, BuiltKernel
-from targets.stages import FormulaTask
 from targets.toolchain import compile_cached
 
 
@@ -29,24 +23,11 @@ def llvm_target(cpu: CpuSpec) -> tvm.target.Target:
 
 class CpuBackend:
     def __init__(self, cpu: CpuSpec, options: BuildOptions) -> None:
-        self._cpu, self._options = cpu, options
+        self._options = options
         self.tvm_target = llvm_target(cpu)
         self.kernels = KernelLibrary(
-            candidates=lambda task: [Candidate("rule", lambda: self._kernel(task))],
+            candidates=lambda task: candidates(task, cpu, options.uses_winograd),
         )
-
-    def _kernel(self, task: Task) -> Kernel:
-        if isinstance(task, FormulaTask):
-            return formula_kernel(task, self._cpu)
-        if isinstance(task, ProductTask):
-            return product_kernel(task, self._cpu)
-        if isinstance(task, AttentionTask):
-            return attention_kernel(task, self._cpu)
-        if is_depthwise(task.shape):
-            return depthwise_kernel(task, self._cpu)
-        if self._options.uses_winograd and (plan := plan_winograd(task.shape, self._cpu)):
-            return winograd_kernel(task, plan, self._cpu)
-        return direct_kernel(task, self._cpu)
 
     def schedule_generic(self, module: tvm.IRModule) -> tvm.IRModule:
         module = module.clone()

@@ -1,5 +1,8 @@
 """Depthwise convolution: a channel in each lane, and a strip of one row's pixels in registers."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 import numpy as np
 from tvm import tirx
 from tvm.tirx.script import builder as T
@@ -36,20 +39,48 @@ def is_depthwise(shape: ConvShape) -> bool:
     return is_one_to_one and shape.is_flat and shape.columns.taps <= MAX_TAPS_IN_A_ROW
 
 
-def depthwise_kernel(task: ConvTask, cpu: CpuSpec) -> Kernel:
-    kernel = _DepthwiseKernel(task, min(cpu.lanes, 1 << task.shape.channels.bit_length() - 1))
+@dataclass(frozen=True)
+class DepthwisePlan:
+    """A job is a `strip` of pixels with all its channels, or `by_channels` one vector of a row."""
+
+    strip: int
+    lanes: int
+    by_channels: bool = False
+
+    def __str__(self) -> str:
+        return (
+            f"depthwise strip={self.strip} lanes={self.lanes}" + " by-channels" * self.by_channels
+        )
+
+
+def depthwise_plans(shape: ConvShape, cpu: CpuSpec) -> Iterator[DepthwisePlan]:
+    """The rule's plan, and then its neighbours. Some may be equal."""
+    width, lanes = shape.columns.usual.outputs, min(cpu.lanes, 1 << shape.channels.bit_length() - 1)
+    # Beside the sums, the registers hold a row of the filter and one input.
+    widest = max(cpu.vector_registers - shape.columns.taps - 2, MAX_STRIP)
+    strips = [
+        ceil_div(width, ceil_div(width, min(most, widest)))
+        for most in (MAX_STRIP, 14, 4, 28, 10, 6)
+    ]
+    for strip in strips:
+        yield from (DepthwisePlan(strip, lanes), DepthwisePlan(strip, lanes, by_channels=True))
+    if lanes > 4:
+        yield DepthwisePlan(strips[0], lanes // 2)
+
+
+def depthwise_kernel(task: ConvTask, plan: DepthwisePlan) -> Kernel:
+    kernel = _DepthwiseKernel(task, plan)
     return Kernel(
         "depthwise_conv", conv_function(task, kernel.weight_count, kernel.emit), kernel.pack
     )
 
 
 class _DepthwiseKernel:
-    def __init__(self, task: ConvTask, lanes: int) -> None:
+    def __init__(self, task: ConvTask, plan: DepthwisePlan) -> None:
+        lanes, self._strip, self._by_channels = plan.lanes, plan.strip, plan.by_channels
         self._task, self._shape, self._vectors = task, task.shape, Vectors(lanes)
         self._channels = ChannelVectors(task.shape.channels, lanes)
         self.weight_count = self._channels.count * task.shape.taps * lanes
-        width = task.shape.columns.usual.outputs
-        self._strip = ceil_div(width, ceil_div(width, MAX_STRIP))
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         return self._channels.pack(weights.reshape(self._shape.channels, -1).T, 1)
@@ -60,20 +91,24 @@ class _DepthwiseKernel:
         self._writer = ResultWriter(self._task, buffers, self._vectors, self._shape.channels)
         self._source, self._placement = channels_last_source(self._task, buffers)
         height, strips = in_kernel(rows.outputs), ceil_div(in_kernel(columns.outputs), self._strip)
-        with jobs(buffers.batch * height * strips) as job:
-            strip, y, image = digits(job, strips, height)
+        count = self._channels.count
+        shared, own = (count, strips) if self._by_channels else (strips, count)
+        with jobs(buffers.batch * height * shared) as job, T.serial(own) as step:
+            if self._by_channels:
+                strip, (y, vector, image) = step, digits(job, height, count)
+            else:
+                vector, (strip, y, image) = step, digits(job, strips, height)
             x = bound(strip * self._strip)
             left = bound(x * columns.stride - columns.pad_before)
             is_inside = all_of(
                 left >= 0, left + columns.span(self._strip) <= in_kernel(columns.size)
             )
-            with T.serial(self._channels.count) as vector:
-                channel = bound(self._channels.start(vector))
-                sums = [self._vectors.cell("float32") for _ in range(self._strip)]
-                for cell in sums:
-                    cell.set(self._vectors.constant(0))
-                self._accumulate(sums, image, y, left, vector, channel, is_inside)
-                self._write(sums, image, y, x, channel)
+            channel = bound(self._channels.start(vector))
+            sums = [self._vectors.cell("float32") for _ in range(self._strip)]
+            for cell in sums:
+                cell.set(self._vectors.constant(0))
+            self._accumulate(sums, image, y, left, vector, channel, is_inside)
+            self._write(sums, image, y, x, channel)
 
     def _accumulate(
         self,

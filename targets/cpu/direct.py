@@ -1,6 +1,8 @@
 """Convolution as a matrix product: pixels are the rows, and the window is the depth."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 from tvm.tirx.script import builder as T
@@ -8,7 +10,7 @@ from tvm.tirx.script import builder as T
 from targets.arithmetic import Expr
 from targets.convolution import ConvShape, ConvTask, ceil_div
 from targets.cpu.jobs import MIN_PARALLEL_WORK, jobs
-from targets.cpu.microkernel import ChannelVectors, RegisterTile, choose_tile, multiply_tile
+from targets.cpu.microkernel import ChannelVectors, RegisterTile, multiply_tile, ranked_tiles
 from targets.cpu.spec import CpuSpec
 from targets.cpu.tensors import ResultWriter, channels_last_copy, flat_offset, unflatten
 from targets.cpu.vectors import CACHE_LINE_FLOATS, Vectors, prefetch
@@ -29,7 +31,8 @@ class DirectPlan:
 
     Weights that do not stay in cache are `streamed`: taken in slices of at most `slice_bytes`, each
     fetched while the one before it is in use. Tensors that are far larger than the cache are
-    fetched one tile ahead.
+    fetched one tile ahead. Neighbouring jobs, which go to one thread, share their pixels or else
+    `shares_weights`.
     """
 
     tile: RegisterTile
@@ -39,33 +42,67 @@ class DirectPlan:
     slice_bytes: int
     fetches_source: bool
     fetches_results: bool
+    shares_weights: bool = False
+
+    def __str__(self) -> str:
+        words = [f"direct {self.tile}"]
+        words += [f"blocks={self.blocks} slice={self.slice_bytes // 1024}k"] * self.streamed
+        words += ["shared-weights"] * self.shares_weights
+        words += ["fetch-source"] * self.fetches_source + ["fetch-results"] * self.fetches_results
+        return " ".join(words)
 
 
-def plan_direct(shape: ConvShape, cpu: CpuSpec) -> DirectPlan:
+def direct_plans(shape: ConvShape, cpu: CpuSpec) -> Iterator[DirectPlan]:
+    """The rule's plan, and then its neighbours, the most promising first. Some may be equal."""
     pixels = shape.usual.pixels
     pixels = pixels if isinstance(shape.pixels, int) else max(pixels, MIN_DYNAMIC_PIXELS)
-    tile, slice_bytes = choose_tile(cpu, pixels, shape.group_filters), cpu.l2_bytes // 12
-    panels = ceil_div(shape.group_filters, tile.vectors * cpu.lanes) * shape.groups
-    fetches = [4 * pixels * n > 2 * cpu.l2_bytes for n in (shape.channels, shape.filters)]
-    is_small = 4 * shape.filters * shape.group_channels * shape.taps <= cpu.l2_bytes // 4
-    if is_small and pixels >= MIN_JOBS * tile.rows:
-        # The weights stay in cache anyway, so finish each pixel and write memory in order.
-        return DirectPlan(tile, 1, panels, False, cpu.l2_bytes, *fetches)
-    blocks = MAX_CHUNK_PIXELS // tile.rows
-    # Few panels cannot be dealt out evenly, so the pixels are cut too.
-    parts = 1 if panels % 2 == 0 or panels >= MIN_JOBS * 2 else 2
-    return DirectPlan(
-        tile,
-        min(blocks, ceil_div(ceil_div(pixels, tile.rows), parts)),
-        1,
-        True,
-        slice_bytes,
-        *fetches,
+    source_is_large, result_is_large = (
+        4 * pixels * n > 2 * cpu.l2_bytes for n in (shape.channels, shape.filters)
     )
+    fetches = source_is_large and shape.taps == 1, result_is_large
+    weight_bytes = 4 * shape.filters * shape.group_channels * shape.taps
+
+    def panels(tile: RegisterTile) -> int:
+        return ceil_div(shape.group_filters, tile.vectors * cpu.lanes) * shape.groups
+
+    def resident(tile: RegisterTile) -> DirectPlan:
+        """The weights stay in cache anyway, so finish each pixel and write memory in order."""
+        return DirectPlan(tile, 1, panels(tile), False, cpu.l2_bytes, *fetches)
+
+    def streamed(tile: RegisterTile, chunk: int = MAX_CHUNK_PIXELS, share: int = 12) -> DirectPlan:
+        # Few panels cannot be dealt out evenly, so the pixels are cut too.
+        parts = 1 if panels(tile) % 2 == 0 or panels(tile) >= MIN_JOBS * 2 else 2
+        blocks = min(chunk // tile.rows, ceil_div(ceil_div(pixels, tile.rows), parts))
+        panel_bytes = 4 * shape.group_channels * shape.taps * tile.vectors * cpu.lanes
+        # A slice that is larger than the panel would change nothing but the plan's name.
+        slice_bytes = min(cpu.l2_bytes // share, panel_bytes)
+        return DirectPlan(tile, blocks, 1, True, slice_bytes, *fetches)
+
+    def by_rule(tile: RegisterTile) -> DirectPlan:
+        is_small = weight_bytes <= cpu.l2_bytes // 4 and pixels >= MIN_JOBS * tile.rows
+        return resident(tile) if is_small else streamed(tile)
+
+    best, *others = ranked_tiles(cpu, pixels, shape.group_filters)
+    yield (rule := by_rule(best))
+    yield from map(by_rule, others[:2])
+    for tile in (best, *others[:1]):
+        yield streamed(tile)
+        if weight_bytes <= cpu.l2_bytes:
+            yield resident(tile)
+    yield from (streamed(best, share=share) for share in (3, 32))
+    yield replace(rule, fetches_results=not rule.fetches_results)
+    if shape.taps == 1:
+        yield replace(rule, fetches_source=not rule.fetches_source)
+    yield from (streamed(best, chunk) for chunk in (128, 512))
+    if panels(best) > 1 and streamed(best).blocks * best.rows < pixels:
+        yield replace(streamed(best), shares_weights=True)
+    yield from map(by_rule, others[2:])
+    for tile, chunk, share in itertools.product((best, *others[:2]), (64, 256, 1024), (3, 24)):
+        yield streamed(tile, chunk, share)
 
 
-def direct_kernel(task: ConvTask, cpu: CpuSpec) -> Kernel:
-    kernel = _DirectKernel(task, plan_direct(task.shape, cpu), Vectors(cpu.lanes))
+def direct_kernel(task: ConvTask, plan: DirectPlan, cpu: CpuSpec) -> Kernel:
+    kernel = _DirectKernel(task, plan, Vectors(cpu.lanes))
     function = conv_function(task, kernel.panel_count * kernel.panel_size, kernel.emit)
     return Kernel("direct_conv", function, kernel.pack)
 
@@ -133,7 +170,7 @@ class _DirectKernel:
         with jobs(
             chunks * passes, work >= 4 * MIN_PARALLEL_WORK or not isinstance(blocks, int)
         ) as job:
-            panel, chunk = digits(job, passes)
+            panel, chunk = digits(job, chunks)[::-1] if plan.shares_weights else digits(job, passes)
             if not plan.streamed:
                 first = bound(chunk * plan.tile.rows)
                 windows = self._windows(first)
@@ -242,7 +279,7 @@ class _DirectKernel:
         def fetch(iteration: Expr, iterations: int) -> None:
             if self._plan.streamed and self._plan.blocks > 1:
                 self._fetch_weights(panel, part, block, iteration, iterations)
-            if self._plan.fetches_source and shape.taps == 1:
+            if self._plan.fetches_source:
                 self._fetch_source(windows[-1], part, iteration, iterations)
 
         start = bound(panel * self.panel_size + part * (self.panel_size // depth.slices))

@@ -1,7 +1,8 @@
 """Kernels for fused formulas: threads over the outer axes, and vectors along a contiguous one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
@@ -25,14 +26,50 @@ SPAN = 2048
 # The same where the source is read across its rows, whose cache lines must stay in the first level.
 TRANSPOSING_SPAN = 64
 SLOW_OPERATION_COST = 16
+# A kernel of fewer is over before any choice could matter.
+MIN_TUNED_ELEMENTS = 4096
 
 
-def formula_kernel(task: FormulaTask, cpu: CpuSpec) -> Kernel:
+@dataclass(frozen=True)
+class FormulaPlan:
+    """`threaded` is None where each stage's amount of work decides."""
+
+    lanes: int
+    threaded: bool | None = None
+    wanted_jobs: int = WANTED_JOBS
+    span: int = SPAN
+    transposing_span: int = TRANSPOSING_SPAN
+
+    def __str__(self) -> str:
+        threads = {None: "", True: " threaded", False: " serial"}[self.threaded]
+        spans = f"{self.span}/{self.transposing_span}"
+        return f"fused lanes={self.lanes} jobs={self.wanted_jobs} span={spans}{threads}"
+
+
+def formula_plans(task: FormulaTask, cpu: CpuSpec) -> Iterator[FormulaPlan]:
+    """The rule's plan, and then its neighbours."""
+    yield (rule := FormulaPlan(cpu.lanes))
+    work = max(
+        (iterations(t.axes) for s in task.stages for t in walk(s.value, s.address)), default=0
+    )
+    if work < MIN_TUNED_ELEMENTS:
+        return
+    is_threaded = any(_is_worth_threads(stage, cpu.lanes) for stage in task.stages)
+    yield replace(rule, threaded=not is_threaded)
+    if any(_crossing(stage, stage.axes[-1]) for stage in task.stages if stage.axes):
+        yield from (replace(rule, transposing_span=span) for span in (16, 32, 256))
+    yield from (replace(rule, wanted_jobs=count) for count in (8, 2048))
+    yield from (replace(rule, span=span) for span in (512, 16384))
+    if cpu.lanes > 4:
+        yield replace(rule, lanes=cpu.lanes // 2)
+
+
+def formula_kernel(task: FormulaTask, plan: FormulaPlan) -> Kernel:
     def emit(buffers: list[Expr]) -> None:
         for stage in task.stages:
             count = in_kernel(math.prod(each.extent for each in stage.axes))
             with when(count > 0):
-                _emit_stage(stage, VectorEvaluator(buffers, cpu.lanes))
+                _emit_stage(stage, VectorEvaluator(buffers, plan.lanes), plan)
 
     return Kernel("fused", kernel_function(task, emit))
 
@@ -130,23 +167,23 @@ def _is_worth_threads(stage: Stage, lanes: int) -> bool:
     ) // lanes >= 2 * MIN_PARALLEL_WORK
 
 
-def _emit_stage(stage: Stage, evaluator: VectorEvaluator) -> None:
+def _emit_stage(stage: Stage, evaluator: VectorEvaluator, plan: FormulaPlan) -> None:
     along, axes = _vector_axis(stage), list(stage.axes)
     # Threads may split only the axes outside a reduction that the inner ones share.
     limit = min(map(stage.depth, stage.reductions), default=len(axes))
-    taken = next((n for n in range(limit) if iterations(axes[:n]) >= WANTED_JOBS), limit)
+    taken = next((n for n in range(limit) if iterations(axes[:n]) >= plan.wanted_jobs), limit)
     outer, inner = (
         [a for a in axes[:taken] if a is not along],
         [a for a in axes[taken:] if a is not along],
     )
     span = None
     if along is not None and taken == len(axes):
-        span = evaluator.widest if stage.reductions else SPAN
+        span = evaluator.widest if stage.reductions else plan.span
     if along is not None and not stage.reductions and (crossing := _crossing(stage, along)):
         outer, inner, span = (
             [a for a in axes[:-1] if a is not crossing],
             [crossing],
-            TRANSPOSING_SPAN,
+            plan.transposing_span,
         )
     length = in_kernel(along.extent) if along is not None else 1
     spans = ceil_div(length, span) if span else 1
@@ -155,7 +192,8 @@ def _emit_stage(stage: Stage, evaluator: VectorEvaluator) -> None:
         inner.store(evaluator.buffers[-1], stage.address, stage.value)
 
     count = in_kernel(math.prod(each.extent for each in outer)) * spans
-    with jobs(count, _is_worth_threads(stage, evaluator.widest if along is not None else 1)) as job:
+    is_worth_threads = _is_worth_threads(stage, evaluator.widest if along is not None else 1)
+    with jobs(count, is_worth_threads if plan.threaded is None else plan.threaded) as job:
         part, job = digits(job, spans) if span else (0, job)
         first = part * (span or 0)
 

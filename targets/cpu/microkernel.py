@@ -19,6 +19,8 @@ MAX_ROWS = 8
 MAX_VECTORS = 6
 # Two multiply-add units with a latency of four cycles are busy only with this many sums in flight.
 INDEPENDENT_SUMS = 9
+# Tuning tries this many tiles, whose estimated cost is within this factor of the best.
+TILES_TRIED, WORST_COST_TRIED = 8, 1.35
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class RegisterTile:
 
     rows: int
     vectors: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.vectors}"
 
     def fits(self, cpu: CpuSpec) -> bool:
         # The sums, a row of weights and one broadcast input. One more, and LLVM spills.
@@ -39,14 +44,17 @@ class RegisterTile:
         return ceil_div(rows, self.rows) * ceil_div(vectors, self.vectors) * slots
 
 
-def choose_tile(cpu: CpuSpec, rows: int, columns: int) -> RegisterTile:
+def ranked_tiles(cpu: CpuSpec, rows: int, columns: int) -> list[RegisterTile]:
+    """The few that are worth trying for a result of this size, the most promising first."""
     vectors = ceil_div(columns, cpu.lanes)
     tiles = [
         RegisterTile(r, v)
         for r in range(1, min(rows, MAX_ROWS) + 1)
         for v in range(1, min(vectors, MAX_VECTORS) + 1)
     ]
-    return min((t for t in tiles if t.fits(cpu)), key=lambda t: t.cost(rows, vectors))
+    ranked = sorted((t for t in tiles if t.fits(cpu)), key=lambda t: t.cost(rows, vectors))
+    limit = WORST_COST_TRIED * ranked[0].cost(rows, vectors)
+    return [tile for tile in ranked if tile.cost(rows, vectors) <= limit][:TILES_TRIED]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Products of two computed matrices, and attention. One factor is packed, a panel at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -11,7 +11,7 @@ from targets.arithmetic import Expr, at_least
 from targets.convolution import ceil_div
 from targets.cpu.formulas import VectorEvaluator
 from targets.cpu.jobs import jobs
-from targets.cpu.microkernel import MAX_ROWS, RegisterTile, choose_tile, multiply_tile
+from targets.cpu.microkernel import MAX_ROWS, RegisterTile, multiply_tile, ranked_tiles
 from targets.cpu.spec import CpuSpec
 from targets.cpu.vectors import Vectors
 from targets.evaluation import Evaluator
@@ -136,10 +136,30 @@ def _batch_size(axes: tuple[Term, ...]) -> Expr:
     return in_kernel(math.prod(each.extent for each in axes))
 
 
-def product_kernel(task: ProductTask, cpu: CpuSpec) -> Kernel:
-    panels = _Panels(choose_tile(cpu, _usual(task.rows), _usual(task.columns)), cpu.lanes)
+@dataclass(frozen=True)
+class ProductPlan:
+    """One job computes `blocks` register tiles of rows."""
+
+    tile: RegisterTile
+    blocks: int
+
+    def __str__(self) -> str:
+        return f"product {self.tile} blocks={self.blocks}"
+
+
+def product_plans(task: ProductTask, cpu: CpuSpec) -> Iterator[ProductPlan]:
+    """The rule's plan, and then its neighbours. Some may be equal."""
+    tiles = ranked_tiles(cpu, _usual(task.rows), _usual(task.columns))
+    for blocks, tried in ((BLOCKS_IN_A_JOB, tiles), (128, tiles[:4]), (8, tiles[:4])):
+        for tile in tried:
+            most = ceil_div(task.rows, tile.rows) if isinstance(task.rows, int) else blocks
+            yield ProductPlan(tile, max(1, min(blocks, most)))
+
+
+def product_kernel(task: ProductTask, plan: ProductPlan, cpu: CpuSpec) -> Kernel:
+    panels = _Panels(plan.tile, cpu.lanes)
     rows, depth, columns = map(in_kernel, (task.rows, task.depth, task.columns))
-    height = BLOCKS_IN_A_JOB * panels.tile.rows
+    height = plan.blocks * panels.tile.rows
     down, across = ceil_div(rows, height), ceil_div(columns, panels.width)
 
     def emit(buffers: list[Expr]) -> None:
@@ -161,11 +181,27 @@ def product_kernel(task: ProductTask, cpu: CpuSpec) -> Kernel:
     return Kernel("product", kernel_function(task, emit))
 
 
-def attention_kernel(task: AttentionTask, cpu: CpuSpec) -> Kernel:
+@dataclass(frozen=True)
+class AttentionPlan:
+    """With `gathers`, each job first copies its head's keys and values side by side."""
+
+    tile: RegisterTile
+    gathers: bool
+
+    def __str__(self) -> str:
+        return f"attention {self.tile}" + " gathered" * self.gathers
+
+
+def attention_plans(task: AttentionTask, cpu: CpuSpec) -> Iterator[AttentionPlan]:
+    """The rule's plan, and then its neighbours."""
+    for tile in ranked_tiles(cpu, _usual(task.key.extent), _usual(task.query.extent)):
+        yield from (AttentionPlan(tile, gathers=True), AttentionPlan(tile, gathers=False))
+
+
+def attention_kernel(task: AttentionTask, plan: AttentionPlan, cpu: CpuSpec) -> Kernel:
     """Everything is transposed, with a query in each lane. So the softmax never crosses lanes."""
-    panels = _Panels(
-        choose_tile(cpu, _usual(task.key.extent), _usual(task.query.extent)), cpu.lanes
-    )
+    panels = _Panels(plan.tile, cpu.lanes)
+    gathered = panels.gathered if plan.gathers else lambda source, *_: source
     queries, keys, depth, width = map(
         in_kernel, (task.query.extent, task.key.extent, task.depth, task.width)
     )
@@ -185,10 +221,10 @@ def attention_kernel(task: AttentionTask, cpu: CpuSpec) -> Kernel:
                 count,
                 fills=True,
             )
-            key_rows = panels.gathered(_Block.of(task.keys.transposed, evaluator), keys, depth)
+            key_rows = gathered(_Block.of(task.keys.transposed, evaluator), keys, depth)
             panels.multiply(key_rows, keys, depth, packed, scores)
             _softmax(task, evaluator, panels, scores, first)
-            value_rows = panels.gathered(_Block.of(task.values, evaluator), keys, width)
+            value_rows = gathered(_Block.of(task.values, evaluator), keys, width)
             panels.multiply(value_rows.transposed, width, keys, scores, sums)
             panels.copy(
                 sums,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import platform
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,10 @@ KIB = 1024
 
 @dataclass(frozen=True)
 class CpuSpec:
-    """An instruction set level and the caches to plan for. `features` are /proc/cpuinfo flags."""
+    """An instruction set level and the caches to plan for. `features` are /proc/cpuinfo flags.
+
+    `processor` is empty unless the build is for one model of processor.
+    """
 
     name: str
     machine: str
@@ -21,6 +25,7 @@ class CpuSpec:
     vector_registers: int
     l1_bytes: int = 32 * KIB
     l2_bytes: int = 512 * KIB
+    processor: str = ""
 
     @property
     def label(self) -> str:
@@ -59,8 +64,23 @@ def local_cpu(features: frozenset[str]) -> CpuSpec:
     spec = best_level(platform.machine(), features)
     sizes = _data_cache_sizes()
     return dataclasses.replace(
-        spec, l1_bytes=sizes.get(1, spec.l1_bytes), l2_bytes=sizes.get(2, spec.l2_bytes)
+        spec,
+        l1_bytes=sizes.get(1, spec.l1_bytes),
+        l2_bytes=sizes.get(2, spec.l2_bytes),
+        processor=processor_name(),
     )
+
+
+def processor_name() -> str:
+    """With its model's numbers, since a virtual machine may give only the maker's name."""
+    text = Path("/proc/cpuinfo").read_text()
+
+    def fields(*names: str) -> list[str]:
+        found = (re.search(rf"^{name}\s*: *(\S.*)", text, re.MULTILINE) for name in names)
+        return [" ".join(each[1].split()) for each in found if each]
+
+    name, *_ = *fields("model name"), platform.machine()
+    return f"{name} ({'/'.join(fields('cpu family', 'model', 'CPU implementer', 'CPU part'))})"
 
 
 def _data_cache_sizes() -> dict[int, int]:

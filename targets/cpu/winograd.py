@@ -4,7 +4,7 @@ The image is cut into tiles. Each is transformed, then one matrix product per po
 sums over the channels, and the results are transformed back.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from tvm.tirx.script import builder as T
 from targets.arithmetic import Expr
 from targets.convolution import ConvShape, ConvTask, ceil_div, round_up
 from targets.cpu.jobs import jobs
-from targets.cpu.microkernel import ChannelVectors, RegisterTile, choose_tile, multiply_tile
+from targets.cpu.microkernel import ChannelVectors, RegisterTile, multiply_tile, ranked_tiles
 from targets.cpu.spec import CpuSpec
 from targets.cpu.tensors import ResultWriter, channels_last_source
 from targets.cpu.vectors import CACHE_LINE_FLOATS, Vectors, prefetch
@@ -39,29 +39,51 @@ class WinogradPlan:
     block: int
     threads_share_block: bool
 
+    def __str__(self) -> str:
+        shared = " shared" * self.threads_share_block
+        return f"winograd F{self.outputs} {self.tile} block={self.block}{shared}"
 
-def plan_winograd(shape: ConvShape, cpu: CpuSpec) -> WinogradPlan | None:
-    """None where the shape does not qualify, or the direct kernel is faster."""
+
+def suits_winograd(shape: ConvShape, cpu: CpuSpec) -> bool:
     windows = {(w.taps, w.stride, w.dilation) for w in (shape.rows, shape.columns)}
-    if (
-        windows != {(3, 1, 1)}
-        or shape.groups != 1
-        or shape.channels < cpu.lanes
-        or not shape.is_flat
-    ):
-        return None
+    is_plain = windows == {(3, 1, 1)} and shape.groups == 1 and shape.is_flat
+    return is_plain and shape.channels >= cpu.lanes
+
+
+def prefers_winograd(shape: ConvShape, cpu: CpuSpec) -> bool:
+    return min((0, *OUTPUT_SIZES), key=lambda size: _estimated_cycles(shape.usual, cpu, size)) != 0
+
+
+def winograd_plans(shape: ConvShape, cpu: CpuSpec) -> Iterator[WinogradPlan]:
+    """The rule's plan, and then its neighbours, the most promising first. Some may be equal."""
     shape = shape.usual
-    outputs = min((0, *OUTPUT_SIZES), key=lambda size: _estimated_cycles(shape, cpu, size))
-    if outputs == 0:
-        return None
-    tiles = _tile_count(shape, outputs)
-    tile = choose_tile(cpu, tiles, shape.filters)
-    tile_bytes = 4 * (outputs + 2) ** 2 * max(shape.channels, shape.filters)
-    # A third of the cache: the weights stream through it too, and so does the image.
-    block = max(2, cpu.l2_bytes // 3 // (tile_bytes * tile.rows)) * tile.rows
-    if tiles >= MIN_BLOCKS_TO_SPREAD * block:
-        return WinogradPlan(outputs, tile, block, threads_share_block=False)
-    return WinogradPlan(outputs, tile, round_up(tiles, tile.rows), threads_share_block=True)
+
+    def plan(
+        outputs: int, rank: int = 0, share: float = 3, shared: bool | None = None
+    ) -> WinogradPlan:
+        """A block takes a `share` of the cache: the weights and the image stream through it too."""
+        tiles = _tile_count(shape, outputs)
+        tile = ranked_tiles(cpu, tiles, shape.filters)[: rank + 1][-1]
+        tile_bytes = 4 * (outputs + 2) ** 2 * max(shape.channels, shape.filters)
+        block = max(2, int(cpu.l2_bytes / share) // (tile_bytes * tile.rows)) * tile.rows
+        everything = round_up(tiles, tile.rows)
+        if shared is None and tiles < MIN_BLOCKS_TO_SPREAD * block:
+            return WinogradPlan(outputs, tile, everything, threads_share_block=True)
+        if shared:
+            return WinogradPlan(outputs, tile, min(block, everything), threads_share_block=True)
+        # At least two blocks, or one thread would do it all.
+        half = round_up(ceil_div(tiles, 2), tile.rows)
+        return WinogradPlan(outputs, tile, min(block, half), threads_share_block=False)
+
+    best, second, third = sorted(OUTPUT_SIZES, key=lambda n: _estimated_cycles(shape, cpu, n))
+    yield from (plan(best), plan(second), plan(best, shared=False), plan(best, 1))
+    for outputs in (best, second):
+        yield from (plan(outputs, share=share, shared=False) for share in (3, 1.5, 6))
+        yield from (plan(outputs, rank) for rank in (1, 2, 3))
+        yield from (plan(outputs, share=share, shared=True) for share in (1, 0.25))
+    yield from (plan(third), plan(third, shared=False))
+    yield from (plan(best, rank, shared=False) for rank in (1, 2, 3))
+    yield from (plan(best, rank) for rank in (4, 5))
 
 
 def _tile_count(shape: ConvShape, outputs: int) -> int:

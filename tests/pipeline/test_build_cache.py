@@ -21,7 +21,7 @@ from pipeline.progress import silent
 from pipeline.runtime.artifact import read_artifact
 from pipeline.runtime.model import artifact_of
 from targets.cpu.spec import CPU_LEVELS
-from targets.products import BuildOptions
+from targets.products import BuildOptions, Choice
 from targets.toolchain import cache_folder
 from tests.models import parse_model
 
@@ -159,7 +159,7 @@ def test_whatever_shapes_a_build_changes_its_key(key_of):
     larger_l2 = dataclasses.replace(OPTIONS.target, l2_bytes=2**21)
     variants = [
         {}, {"model": scaling(3)}, {"model": scaling(body="y = Add(x, w)")},
-        {"shapes": {"x": (512,)}}, {"options": dataclasses.replace(OPTIONS, precision="fp16")}, {"tuning_records": b"tiles"},
+        {"shapes": {"x": (512,)}}, {"options": dataclasses.replace(OPTIONS, precision="fp16")}, {"options": dataclasses.replace(OPTIONS, choices=(Choice("task", "rule", "winner"),))},
         {"options": dataclasses.replace(OPTIONS, opt_level=2)},
         {"options": dataclasses.replace(OPTIONS, winograd=False)},
         {"options": BuildOptions(CPU_LEVELS["x86-64-v2"])}, {"options": BuildOptions(larger_l2)},

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline import compiling
+from pipeline import build_options
 from pipeline.custom_kernels import pack_expressions
 from pipeline.workers import borrowed_worker
 from targets.cpu.spec import CPU_LEVELS, best_level
@@ -83,11 +83,11 @@ def test_vector_math_is_accurate_and_keeps_special_values(operator, function):
 @pytest.mark.parametrize("level", CPU_LEVELS)
 def test_every_level_s_tiles_are_right(monkeypatch, level):
     """LLVM splits or joins the vectors, so any processor can check another's tiles."""
-    other, local = CPU_LEVELS[level], compiling.resolve_target("cpu")
+    other, local = CPU_LEVELS[level], build_options.resolve_target("cpu")
     spec = dataclasses.replace(
         other, name=local.name, machine=local.machine, features=local.features
     )
-    monkeypatch.setattr(compiling, "resolve_target", lambda *_: spec)
+    monkeypatch.setattr(build_options, "resolve_target", lambda *_: spec)
     check(
         parse_model(
             """g (float[1,3,60,50] x) => (float[1,1,180,150] y) {

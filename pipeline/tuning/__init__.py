@@ -1,0 +1,1 @@
+"""Measure the candidates for each kernel, and record the fastest."""

@@ -1,0 +1,187 @@
+"""The job that builds a model in one or more ways, and times the builds in turns."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.compiling import build_in_worker, manifest_of
+from pipeline.custom_kernels import pack_expressions
+from pipeline.errors import InputError
+from pipeline.portable import PortableModel
+from pipeline.preparing import Prepared
+from pipeline.progress import silent
+from pipeline.runtime.manifest import Manifest
+from pipeline.runtime.model import random_state
+from pipeline.scratch import scratch_folder
+from pipeline.tuning.agreement import disagreement
+from pipeline.tuning.evidence import FEWEST_ROUNDS
+from pipeline.tuning.rigs import Rig
+from pipeline.tuning.stopwatch import Stopwatch, in_rotation
+from pipeline.tuning.turns import Entrant, Turn, save_feeds
+from pipeline.verification.comparison import default_fraction
+from pipeline.verification.sampling import sample_inputs
+from targets.products import BuildOptions, Built, Choice, TunableTask
+
+# The sizes that plans for dynamic axes assume.
+_USUAL_BATCH, _USUAL_SIDE, _USUAL_LENGTH = 1, 224, 128
+_FEWEST_PROFILE_ROUNDS, _MOST_ROUNDS = 3, 60
+_TURN_SECONDS = 0.03
+# Lower precisions round so much that any change in the order of a sum shows.
+_LOWER_PRECISION_FRACTION = 2e-2
+
+
+@dataclass(frozen=True)
+class ModelKernel:
+    """`seconds` has the time of all its calls in one inference, for each round.
+
+    `parts` are the library's functions that do its job: itself, and any first launch.
+    """
+
+    name: str
+    nodes: tuple[str, ...]
+    task: TunableTask
+    calls: int
+    parts: tuple[str, ...] = ()
+    seconds: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ModelTimes:
+    """One build's kernels that have several candidates, by key, and the whole build's rounds."""
+
+    kernels: dict[str, ModelKernel]
+    weight_bytes: int
+    seconds: list[float] = field(default_factory=list)
+    all_kernels: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`spare` is the part of the threads' cores that other programs left free."""
+
+    builds: tuple[ModelTimes, ...]
+    disagreement: str | None = None
+    spare: float = 1.0
+
+
+def time_model(
+    model: PortableModel,
+    data: Path,
+    builds: Sequence[BuildOptions],
+    rig: Rig,
+    seconds: float,
+    seed: int,
+    settled: Collection[Choice] | None = None,
+) -> Comparison:
+    """Nothing is run if `settled` decides every kernel of the first build."""
+    prepared = model.restored(data)
+    with scratch_folder() as folder, contextlib.closing(Stopwatch(rig.choice)) as stopwatch:
+        with ThreadPoolExecutor(rig.builders) as builders:
+            places = [folder / str(number) for number in range(len(builds))]
+            made = [*builders.map(lambda *both: _build(prepared, rig, *both), builds, places)]
+        entrants = [
+            Entrant(m, built.library, built.weights_file, folder / "feeds") for built, m in made
+        ]
+        times = [_untimed(built) for built, _ in made]
+        if settled is not None and all(
+            any(c.key == key and c.applies_to(kernel.task.candidates) for c in settled)
+            for key, kernel in times[0].kernels.items()
+        ):
+            return Comparison(tuple(times))
+
+        save_feeds(folder / "feeds", _feeds(prepared, entrants[0].manifest, seed))
+        try:
+            expected, *others = (stopwatch.outputs(entrant, None) for entrant in entrants)
+        except InputError as error:
+            raise InputError(
+                f"{str(error).splitlines()[0]}\nGive real inputs with --inputs."
+            ) from error
+        fraction = default_fraction(prepared.reference.model)
+        if builds[0].precision != "fp32":
+            fraction = max(fraction, _LOWER_PRECISION_FRACTION)
+        if note := next(filter(None, (disagreement(x, expected, fraction) for x in others)), None):
+            return Comparison(tuple(times), note)
+        return _timed(stopwatch, entrants, times, rig, seconds)
+
+
+def _build(
+    prepared: Prepared, rig: Rig, options: BuildOptions, folder: Path
+) -> tuple[Built, Manifest]:
+    folder.mkdir()
+    options, expressions = (
+        dataclasses.replace(options, lists_tasks=True),
+        pack_expressions(prepared.definitions),
+    )
+    built, interface = build_in_worker(
+        prepared, expressions, options, folder, silent, most_idle=rig.builders
+    )
+    return built, manifest_of(built, interface, options, prepared.input_shapes)
+
+
+def _untimed(built: Built) -> ModelTimes:
+    kernels: dict[str, ModelKernel] = {}
+    for kernel in built.kernels:
+        if (task := built.tasks.get(kernel.name)) and len(task.candidates) > 1:
+            nodes = set(kernel.nodes)
+            firsts = (k for k in built.kernels if k.name not in built.tasks and k.nodes)
+            parts = kernel.name, *(k.name for k in firsts if nodes.issuperset(k.nodes))
+            found = ModelKernel(kernel.name, kernel.nodes, task, kernel.calls, parts)
+            kernels.setdefault(task.key, found)
+    return ModelTimes(kernels, built.weights_file.stat().st_size)
+
+
+def _feeds(prepared: Prepared, manifest: Manifest, seed: int) -> list[np.ndarray]:
+    specs, feeds = manifest.inputs, prepared.examples
+    if feeds is None:
+        size = _USUAL_SIDE if any(len(spec.shape) > 3 for spec in specs) else _USUAL_LENGTH
+        feeds = next(sample_inputs(prepared.reference.model, specs, seed, _USUAL_BATCH, size))
+    return [*(feeds[spec.name] for spec in specs), *[random_state(seed, 0)] * manifest.draws]
+
+
+def _timed(
+    stopwatch: Stopwatch,
+    entrants: Sequence[Entrant],
+    times: Sequence[ModelTimes],
+    rig: Rig,
+    seconds: float,
+) -> Comparison:
+    fewest = FEWEST_ROUNDS + 2 if len(entrants) > 1 else _FEWEST_PROFILE_ROUNDS
+    start, idle, busy = time.monotonic(), _idle_seconds(), 0.0
+    last: dict[int, Turn] = {}
+    for number in range(_MOST_ROUNDS):
+        if number >= fewest and time.monotonic() - start > seconds:
+            break
+        for position in in_rotation(len(entrants), number):
+            entrant, build = entrants[position], times[position]
+            whole = last[position] = turn = stopwatch.turn(entrant, _TURN_SECONDS, True, None)
+            if rig.choice.kind != "cpu":
+                whole = stopwatch.turn(entrant, _TURN_SECONDS, False, None)
+            busy += turn.busy
+            build.seconds.append(whole.seconds)
+            build.all_kernels.append(sum(turn.kernels.values()))
+            for kernel in build.kernels.values():
+                kernel.seconds.append(sum(turn.kernels[name] for name in kernel.parts))
+    for position, build in enumerate(times):  # Only a run shows how often a loop turns.
+        for key, kernel in build.kernels.items():
+            build.kernels[key] = dataclasses.replace(
+                kernel, calls=last[position].calls[kernel.name]
+            )
+    if (threads := rig.choice.threads) is None:
+        return Comparison(tuple(times))
+    spare = (_idle_seconds() - idle + busy) / (time.monotonic() - start) / threads
+    return Comparison(tuple(times), spare=min(spare, 1.0))
+
+
+def _idle_seconds() -> float:
+    """Of the cores that this process may use."""
+    ours = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+    rows = map(str.split, Path("/proc/stat").read_text().splitlines())
+    ticks = sum(int(row[4]) + int(row[5]) for row in rows if row and row[0] in ours)
+    return ticks / os.sysconf("SC_CLK_TCK")

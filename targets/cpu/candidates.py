@@ -1,0 +1,58 @@
+"""The ways to build each kind of task on a CPU. Each family lists its plans beside its kernel."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from targets.convolution import ConvTask
+from targets.cpu.depthwise import depthwise_kernel, depthwise_plans, is_depthwise
+from targets.cpu.direct import direct_kernel, direct_plans
+from targets.cpu.formulas import formula_kernel, formula_plans
+from targets.cpu.products import attention_kernel, attention_plans, product_kernel, product_plans
+from targets.cpu.spec import CpuSpec
+from targets.cpu.winograd import prefers_winograd, suits_winograd, winograd_kernel, winograd_plans
+from targets.kernel_calls import Task
+from targets.loops import Candidate, Kernel
+from targets.matrix_tasks import AttentionTask, ProductTask
+from targets.stages import FormulaTask
+
+Plan = TypeVar("Plan")
+# Of the family that the rule prefers, this many come before the other family's best.
+_HEAD_START = 4
+# Of the other family, no more than this many are tried.
+_FROM_THE_OTHER_FAMILY = 8
+
+
+def candidates(task: Task, cpu: CpuSpec, allows_winograd: bool) -> Iterator[Candidate]:
+    """The rule's choice comes first, and the others are worked out only if they are asked for."""
+    if isinstance(task, FormulaTask):
+        return _named(formula_plans(task, cpu), lambda plan: formula_kernel(task, plan))
+    if isinstance(task, ProductTask):
+        return _named(product_plans(task, cpu), lambda plan: product_kernel(task, plan, cpu))
+    if isinstance(task, AttentionTask):
+        return _named(attention_plans(task, cpu), lambda plan: attention_kernel(task, plan, cpu))
+    if is_depthwise(task.shape):
+        return _named(depthwise_plans(task.shape, cpu), lambda plan: depthwise_kernel(task, plan))
+    return _for_convolution(task, cpu, allows_winograd)
+
+
+def _for_convolution(task: ConvTask, cpu: CpuSpec, allows_winograd: bool) -> Iterator[Candidate]:
+    shape = task.shape
+    direct = _named(direct_plans(shape, cpu), lambda plan: direct_kernel(task, plan, cpu))
+    if not (allows_winograd and suits_winograd(shape, cpu)):
+        return direct
+    winograd = _named(winograd_plans(shape, cpu), lambda plan: winograd_kernel(task, plan, cpu))
+    preferred, other = (winograd, direct) if prefers_winograd(shape, cpu) else (direct, winograd)
+    other = itertools.islice(other, _FROM_THE_OTHER_FAMILY)
+    return itertools.chain(
+        itertools.islice(preferred, _HEAD_START), itertools.islice(other, 1), preferred, other
+    )
+
+
+def _named(plans: Iterable[Plan], build: Callable[[Plan], Kernel]) -> Iterator[Candidate]:
+    seen: set[str] = set()
+    for plan in plans:
+        if (name := str(plan)) not in seen:
+            seen.add(name)
+            yield Candidate(name, functools.partial(build, plan))

@@ -1,0 +1,63 @@
+import itertools
+import pickle
+import subprocess
+import sys
+
+from targets.stages import FormulaTask, Parameter, Stage
+from targets.task_keys import packed_task, task_key
+from targets.terms import axis, make, symbol
+
+
+def copying(
+    numbers=(0, 1), names=("row", "column"), transposes=True, usual=(224, 224), dtype="float32"
+):
+    """The terms are made in the order of their numbers, which is the order of a polynomial's parts."""
+    symbols = {
+        number: symbol(number, size) for number, size in sorted(zip(numbers, usual, strict=True))
+    }
+    height, width = (symbols[number] for number in numbers)
+    axes = {
+        name: axis(name, size) for name, size in sorted(zip(names, (height, width), strict=True))
+    }
+    row, column = (axes[name] for name in names)
+    source = column * height + row if transposes else row * width + column
+    flat = Parameter(dtype, (height * width,))
+    stage = Stage((row, column), row * width + column, make("load", dtype, 0, source))
+    return FormulaTask((flat, flat), (stage,))
+
+
+def test_numbering_and_the_order_of_terms_do_not_change_the_key():
+    spellings = itertools.product([(0, 1), (1, 0), (907, 903)], [("a", "b"), ("d", "c")])
+    tasks = [copying(*spelling) for spelling in spellings]
+    assert len(set(tasks)) == 6
+    assert len(set(map(task_key, tasks))) == 1
+
+
+def test_whatever_changes_the_job_changes_the_key():
+    changes = [
+        {},
+        {"transposes": False},
+        {"usual": (224, 128)},
+        {"usual": (128, 224)},
+        {"dtype": "float16"},
+        {"numbers": (0, 0)},
+    ]
+    assert len({task_key(copying(**change)) for change in changes}) == len(changes)
+
+
+def test_a_task_is_itself_again_in_another_process():
+    task = copying()
+    assert pickle.loads(packed_task(task)) == task
+    program = """
+import pickle, sys
+from targets.task_keys import task_key
+from targets.terms import symbol
+width, height = symbol(1, 224), symbol(0, 224)
+task = pickle.loads(sys.stdin.buffer.read())
+assert task.parameters[0].shape[0] is height * width
+print(task_key(task))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], input=packed_task(task), capture_output=True, check=True
+    )
+    assert done.stdout.decode().strip() == task_key(task)
