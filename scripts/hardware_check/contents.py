@@ -1,0 +1,45 @@
+"""What a pack says about itself, and where it keeps each part."""
+
+import io
+import json
+import zipfile
+from dataclasses import dataclass
+
+import numpy as np
+
+INDEX = "builds.json"
+RUNTIME = "runtime"
+# The largest error allowed, as a fraction of an output's largest value.
+TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2}
+
+
+@dataclass(frozen=True)
+class Build:
+    """One artifact. Its weights are shrunk, and `checksum` is of what they were."""
+
+    network: str
+    precision: str
+    target: str
+    oldest_architecture: int
+    families: list[str]
+    samples: int
+    layer_exponents: dict[str, int]
+    packed_exponents: list[int | None]
+    checksum: str
+
+    @property
+    def member(self) -> str:
+        return f"{self.network}/{self.target}-{self.precision}.tvmp"
+
+
+def sample_member(network: str, sample: int, part: str) -> str:
+    """`part` is inputs or expected."""
+    return f"{network}/{part}-{sample}.npz"
+
+
+def read_builds(pack: zipfile.ZipFile) -> list[Build]:
+    return [Build(**entry) for entry in json.loads(pack.read(INDEX))]
+
+
+def read_sample(pack: zipfile.ZipFile, network: str, sample: int, part: str) -> list[np.ndarray]:
+    return list(np.load(io.BytesIO(pack.read(sample_member(network, sample, part)))).values())

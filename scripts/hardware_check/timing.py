@@ -1,0 +1,99 @@
+"""Time a model and PyTorch in the same way: tensors on the GPU, and calls back to back."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from hardware_check.contents import Build
+from hardware_check.networks import with_weights
+from pipeline.runtime.model import Model
+
+_WARM_CALLS, _ROUNDS, _CALLS_IN_A_ROUND = 5, 15, 50
+
+
+@dataclass(frozen=True)
+class Engine:
+    """Each call of `run` fills `outputs`. `kept` is memory of which a graph has only addresses."""
+
+    run: Callable[[], object]
+    outputs: Sequence[Any]
+    kept: object = None
+
+    def results(self) -> list[np.ndarray]:
+        return [output.float().cpu().numpy() for output in self.outputs]
+
+
+def versions() -> dict[str, Any]:
+    cudnn = torch.backends.cudnn.version()
+    return {"torch": str(torch.__version__), "cuda": torch.version.cuda, "cudnn": cudnn}
+
+
+def _listed(outputs: Any) -> list[Any]:
+    return list(outputs) if isinstance(outputs, tuple) else [outputs]
+
+
+def ours(model: Model, inputs: Sequence[np.ndarray], device: str) -> Engine:
+    tensors = [torch.from_numpy(array).to(device) for array in inputs]
+    outputs = [output.fill_(torch.nan) for output in _listed(model(*tensors))]
+    # The model takes arrays for what it writes in the host's memory.
+    given = [output if output.is_cuda else output.numpy() for output in outputs]
+    out = {spec.name: each for spec, each in zip(model.outputs, given, strict=True)}
+    return Engine(lambda: model(*tensors, out=out), outputs)
+
+
+def pytorch(build: Build, inputs: Sequence[np.ndarray], device: str) -> Engine:
+    """Its inputs are already of its type and layout, so it is charged for no conversion."""
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = build.precision == "tf32"
+    torch.backends.cuda.matmul.allow_tf32 = build.precision == "tf32"
+    dtype = torch.float16 if build.precision == "fp16" else torch.float32
+    module = with_weights(build.network, build.layer_exponents).to(device, dtype)
+    module = module.to(memory_format=torch.channels_last)
+    tensors = []
+    for array in inputs:
+        tensor = torch.from_numpy(array).to(device, dtype if array.dtype.kind == "f" else None)
+        is_image = tensor.dim() == 4
+        tensors.append(tensor.to(memory_format=torch.channels_last) if is_image else tensor)
+
+    # cuDNN tries its algorithms in the first calls, which PyTorch wants in a stream of their own.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(_WARM_CALLS):
+            module(*tensors)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = _listed(module(*tensors))
+    return Engine(graph.replay, outputs, kept=(module, tensors))
+
+
+def _round_ms(engine: Engine) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(_CALLS_IN_A_ROUND):
+        engine.run()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / _CALLS_IN_A_ROUND
+
+
+def medians_ms(engines: dict[str, Engine]) -> dict[str, float]:
+    """The engines take turns, so that the GPU's clock and heat are alike for all."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        rounds = [[*map(_round_ms, engines.values())] for _ in range(1 + _ROUNDS)]
+    return dict(zip(engines, np.median(rounds[1:], axis=0).tolist(), strict=True))
+
+
+def wall_ms(run: Callable[[], object]) -> float:
+    times = []
+    for _ in range(_CALLS_IN_A_ROUND):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3

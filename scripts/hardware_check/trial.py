@@ -1,0 +1,128 @@
+"""Check and time one build. What it finds is saved at each step, since the next may crash."""
+
+import importlib.util
+import json
+import sys
+import traceback
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hardware_check import palette
+from hardware_check.contents import TOLERANCES, Build, read_builds, read_sample
+from pipeline.loading import model_from
+from pipeline.runtime.artifact import read_artifact
+from pipeline.runtime.ffi import import_ffi_without_torch
+from pipeline.runtime.model import Model
+
+# JSON has no infinity. This stands for a NaN or a wrong shape.
+_NO_LIKENESS = 1e30
+
+
+def error_of(results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    """The largest, as a fraction of its output's largest value."""
+    if [each.shape for each in results] != [each.shape for each in expected]:
+        return _NO_LIKENESS
+    pairs = zip(results, expected, strict=True)
+    errors = [np.abs(result - wanted).max() / np.abs(wanted).max() for result, wanted in pairs]
+    return float(np.nan_to_num(np.max(errors), nan=_NO_LIKENESS, posinf=_NO_LIKENESS))
+
+
+class Trial:
+    def __init__(self, pack: zipfile.ZipFile, build: Build, path: Path) -> None:
+        self._pack, self._build, self._path = pack, build, path
+        self._found: dict[str, Any] = {"problems": [], "errors": {}}
+        self._samples = [
+            [read_sample(pack, build.network, sample, part) for part in ("inputs", "expected")]
+            for sample in range(build.samples)
+        ]
+
+    def run(self) -> None:
+        # tvm_ffi would compile an add-on for an older PyTorch. PyTorch needs its own libcudart.
+        import_ffi_without_torch()
+        has_torch, model = False, None
+        with self._step("importing PyTorch"):
+            has_torch = bool(importlib.util.find_spec("torch") and importlib.import_module("torch"))
+        with self._step("running from host arrays"):
+            loaded = self._loaded()
+            self._check(loaded)
+            model = loaded
+        if model is None or model.device == "emulator":
+            return
+        with self._step("timing"):
+            if not has_torch:
+                raise RuntimeError("PyTorch is not installed")
+            self.time(model, "cuda:0")
+            self._note_graphs(model)
+
+    def time(self, model: Model, device: str) -> None:
+        from hardware_check import timing
+
+        build, (inputs, expected) = self._build, self._samples[-1]
+        self._found["pytorch"] = timing.versions()
+        self._found["host_ms"] = timing.wall_ms(lambda: model(*inputs))
+        engines = {"ms": timing.ours(model, inputs, device)}
+        with self._step("running PyTorch"):
+            engines["pytorch_ms"] = timing.pytorch(build, inputs, device)
+        self._found |= timing.medians_ms(engines)
+        # After hundreds of runs, so that a rare race has had its chance.
+        self._found["errors"]["from tensors"] = error_of(engines["ms"].results(), expected)
+        if "pytorch_ms" in engines:
+            self._found["speedup"] = self._found["pytorch_ms"] / self._found["ms"]
+            error = self._found["pytorch_error"] = error_of(
+                engines["pytorch_ms"].results(), expected
+            )
+            # It rounds more often than we do. Far more than that, and it did other work.
+            if error > 10 * TOLERANCES[build.precision]:
+                raise RuntimeError(f"PyTorch's own results are off by {error:.1e} of their scale")
+
+    def _loaded(self) -> Model:
+        path = self._path.with_name("model.tvmp")
+        path.write_bytes(self._pack.read(self._build.member))
+        artifact = read_artifact(path)
+        palette.restore(artifact.weights, artifact.manifest.weights, self._build.packed_exponents)
+        if palette.checksum(artifact.weights) != self._build.checksum:
+            raise RuntimeError("the weights were not restored to what was compiled")
+        return model_from(artifact, "cuda:0")
+
+    def _check(self, model: Model) -> None:
+        """The first call with a shape launches kernels singly, and the last replays a graph."""
+        is_dynamic = any(isinstance(axis, str) for spec in model.inputs for axis in spec.shape)
+        for sample, (inputs, expected) in enumerate(self._samples):
+            feeds = {spec.name: array for spec, array in zip(model.inputs, inputs, strict=True)}
+            for call in range(3 if is_dynamic else 2):
+                results = [*model.run(feeds).values()]
+                self._found["errors"][f"sample {sample}, call {call}"] = error_of(results, expected)
+                self._save()
+        self._note_graphs(model)
+
+    def _note_graphs(self, model: Model) -> None:
+        executor: Any = model._bound()
+        self._found["why_no_graph"] = executor.why_no_graph
+        self._found["graph"] = "no" if executor.why_no_graph else "yes"
+
+    @contextmanager
+    def _step(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._found["problems"].append(f"while {doing}: {traceback.format_exc(limit=-3)}")
+        self._save()
+
+    def _save(self) -> None:
+        self._path.write_text(json.dumps(self._found))
+
+
+def main() -> None:
+    pack, member, findings = sys.argv[1:]
+    with zipfile.ZipFile(pack) as archive:
+        (build,) = (each for each in read_builds(archive) if each.member == member)
+        Trial(archive, build, Path(findings)).run()
+
+
+if __name__ == "__main__":
+    main()
