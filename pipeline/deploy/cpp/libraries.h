@@ -39,6 +39,7 @@ inline void LoadTvmRuntime(bool cuda) {
 struct ModelLibrary {
   tvm::ffi::Module module;
   void* symbols;
+  std::shared_ptr<std::mutex> launching = std::make_shared<std::mutex>();
 };
 
 // Needs no writable folder. The descriptor stays open: the loader knows libraries by their paths.

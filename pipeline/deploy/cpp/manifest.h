@@ -1,6 +1,6 @@
 // What running needs of an artifact's manifest. See the manual's page on the artifact.
 //
-// This and libraries.h are parts of model.cc, so that TVM's headers are compiled only once.
+// This, libraries.h and recording.h are parts of model.cc, so that TVM's headers are compiled once.
 
 #pragma once
 

@@ -7,10 +7,12 @@
 #include <atomic>
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "libraries.h"
 #include "machine.h"
 #include "manifest.h"
+#include "recording.h"
 #include "signature.h"
 #include "tvmp.h"
 
@@ -32,6 +34,10 @@ struct Context {
   ffi::Module machine;
   ffi::Function main;
   std::vector<ffi::Tensor> inputs;
+  // The rest is for a GPU.
+  cuda::Handle stream;
+  std::vector<cuda::PinnedBuffer> uploads, downloads;
+  std::shared_ptr<Recording> recording;
 };
 
 // Lets a tensor use memory that belongs to someone else.
@@ -89,6 +95,28 @@ int CheckOptions(const Options& options, const std::string& target_kind) {
   throw Error("the model failed while running on the CPU: " + message);
 }
 
+bool AreStatic(const std::vector<TensorSpec>& specs) {
+  for (const TensorSpec& spec : specs) {
+    for (const Axis& axis : spec.shape) {
+      if (axis.size < 0) return false;
+    }
+  }
+  return true;
+}
+
+bool HasShape(const ffi::Tensor& tensor, const TensorView& view) {
+  return tensor.defined() && std::equal(view.shape.begin(), view.shape.end(),
+                                        tensor.shape().begin(), tensor.shape().end());
+}
+
+// Always a copy: a result may be a view of an input, a weight or another result.
+Tensor CopyOf(const ffi::Tensor& result, const void* on_host) {
+  const auto* start = static_cast<const std::byte*>(on_host);
+  return {ffi::DLDataTypeToString(result.dtype()),
+          {result.shape().begin(), result.shape().end()},
+          {start, start + ffi::GetDataSize(result)}};
+}
+
 }  // namespace
 
 class Model::Implementation {
@@ -132,15 +160,7 @@ class Model::Implementation {
     OnDevice([&] {
       Context context = TakeContext();
       context.inputs.resize(inputs.size());
-      for (size_t i = 0; i < inputs.size(); i++) Upload(inputs[i], context.inputs[i]);
-      const ffi::Any results = Call(context);
-      if (manifest_.outputs.size() == 1) {
-        outputs.push_back(Download(results.cast<ffi::Tensor>()));
-      } else {
-        for (const ffi::Any& result : results.cast<ffi::Array<ffi::Any>>()) {
-          outputs.push_back(Download(result.cast<ffi::Tensor>()));
-        }
-      }
+      outputs = OnGpu() ? RunOnGpu(context, inputs) : RunOnCpu(context, inputs);
       const std::lock_guard lock(mutex_);
       idle_.push_back(std::move(context));
       LimitPool(inputs, outputs);
@@ -162,12 +182,108 @@ class Model::Implementation {
     }
   }
 
+  std::vector<Tensor> RunOnCpu(Context& context, const std::vector<TensorView>& inputs) {
+    for (size_t i = 0; i < inputs.size(); i++) Upload(inputs[i], context.inputs[i]);
+    std::vector<Tensor> outputs;
+    for (const ffi::Tensor& result : Listed(Call(context.main, context.inputs))) {
+      outputs.push_back(CopyOf(result, result.data_ptr()));
+    }
+    return outputs;
+  }
+
+  std::vector<Tensor> RunOnGpu(Context& context, const std::vector<TensorView>& inputs) {
+    cuda::Call("cudaSetDevice", int{device_.device_id});
+    const bool is_first = !context.stream;
+    if (is_first) context.stream = cuda::NewStream();
+    void* const stream = context.stream.get();
+    context.uploads.resize(inputs.size());
+    bool is_like_the_last = !is_first;
+    for (size_t i = 0; i < inputs.size(); i++) {
+      if (!HasShape(context.inputs[i], inputs[i])) {
+        is_like_the_last = false;
+        context.recording.reset();
+        context.inputs[i] = Empty(inputs[i]);
+      }
+      const size_t bytes = ByteSize(inputs[i].dtype, inputs[i].shape);
+      void* const pinned = context.uploads[i].Holding(bytes);
+      if (bytes > 0) std::memcpy(pinned, inputs[i].data, bytes);
+      cuda::Copy(context.inputs[i].data_ptr(), pinned, bytes, cuda::kToDevice, stream);
+    }
+
+    std::optional<ffi::Any> replayed;
+    if (context.recording) replayed = context.recording->Replay(stream);
+    const std::vector<ffi::Tensor> results =
+        Listed(replayed ? *replayed : CallInDefaultStream(context, is_like_the_last || is_static_));
+
+    context.downloads.resize(results.size());
+    std::vector<void*> arriving;
+    for (size_t i = 0; i < results.size(); i++) {
+      const size_t bytes = ffi::GetDataSize(results[i]);
+      arriving.push_back(context.downloads[i].Holding(bytes));
+      cuda::Copy(arriving[i], results[i].data_ptr(), bytes, cuda::kToHost, stream);
+    }
+    cuda::Wait(stream);
+    std::vector<Tensor> outputs;
+    for (size_t i = 0; i < results.size(); i++) outputs.push_back(CopyOf(results[i], arriving[i]));
+    return outputs;
+  }
+
+  // The virtual machine's pool of buffers, and its reading back, know of no other stream.
+  ffi::Any CallInDefaultStream(Context& context, bool is_worth_recording) {
+    cuda::Wait(context.stream.get());
+    const auto call = [&](const ffi::Function& main) {
+      // TVM lets a second thread launch a kernel before the first has raised its shared memory.
+      const std::lock_guard lock(*library_->launching);
+      const StreamInUse in_use(device_.device_id, cuda::kDefaultStream);
+      ffi::Any results = Call(main, context.inputs);
+      cuda::Wait(cuda::kDefaultStream);
+      return results;
+    };
+    if (std::exchange(context.recording, nullptr)) {
+      // A failed check of the inputs throws here. Else the sizes follow the inputs' values.
+      ffi::Any results = call(context.main);
+      can_record_ = false;
+      return results;
+    }
+    if (!can_record_ || !is_worth_recording) return call(context.main);
+
+    const auto recording = std::make_shared<Recording>();
+    try {
+      ffi::Module machine = NewMachine();
+      machine->GetFunction("set_instrument")
+          .value()(ffi::Function::FromPacked(
+              [&](ffi::PackedArgs report, ffi::Any*) { recording->Watch(report); }));
+      const ffi::Any results = call(machine->GetFunction("main").value());
+      if (recording->Capture(results, device_.device_id, context.stream.get())) {
+        context.recording = recording;
+      } else {
+        can_record_ = false;
+      }
+      return results;
+    } catch (const ffi::Error& error) {
+      // A recording needs more memory than a plain run may.
+      if (!recording->has_given_up() && error.message().find("out of memory") == std::string::npos)
+        throw;
+      can_record_ = false;
+    }
+    *recording = {};
+    return call(context.main);
+  }
+
+  std::vector<ffi::Tensor> Listed(const ffi::Any& results) const {
+    if (manifest_.outputs.size() == 1) return {results.cast<ffi::Tensor>()};
+    const auto each = results.cast<ffi::Array<ffi::Tensor>>();
+    return {each.begin(), each.end()};
+  }
+
   void LoadCode() {
     LoadTvmRuntime(OnGpu());
-    library_ = &LoadModelLibrary(manifest_.library_checksum, archive_.Find("library.so").content);
+    const std::string_view code = archive_.Find("library.so").content;
+    library_ = &LoadModelLibrary(manifest_.library_checksum, code);
+    // That memory is the thread's, and is lent to any kernel of any model.
+    can_record_ = OnGpu() && code.find("TVMBackendAllocWorkspace") == code.npos;
     allocate_ = ffi::Function::GetGlobalRequired("runtime.TVMTensorAllocWithScope");
     upload_ = ffi::Function::GetGlobalRequired("runtime.TVMTensorCopyFromBytes");
-    download_ = ffi::Function::GetGlobalRequired("runtime.TVMTensorCopyToBytes");
     release_unused_ = ffi::Function::GetGlobalRequired("vm.builtin.memory_manager.clear");
   }
 
@@ -202,6 +318,11 @@ class Model::Implementation {
       idle_.pop_back();
       return context;
     }
+    ffi::Module machine = NewMachine();
+    return {machine, machine->GetFunction("main").value(), {}, {}, {}, {}, {}};
+  }
+
+  ffi::Module NewMachine() {
     ffi::Module executable = library_->module;
     auto machine =
         executable->GetFunction("vm_load_executable", true).value()().cast<ffi::Module>();
@@ -213,41 +334,29 @@ class Model::Implementation {
     } else {
       initialize(int{kDLCPU}, 0, kPooledAllocator);
     }
-    return {machine, machine->GetFunction("main").value(), {}};
+    return machine;
   }
 
-  ffi::Any Call(const Context& context) {
-    std::vector<ffi::AnyView> arguments(context.inputs.begin(), context.inputs.end());
+  ffi::Any Call(const ffi::Function& main, const std::vector<ffi::Tensor>& inputs) {
+    std::vector<ffi::AnyView> arguments(inputs.begin(), inputs.end());
     arguments.insert(arguments.end(), weights_.begin(), weights_.end());
     const PoolInUse in_use(use_pool_, pool_.get());
     ffi::Any results;
-    context.main.CallPacked(arguments.data(), arguments.size(), &results);
+    main.CallPacked(arguments.data(), arguments.size(), &results);
     return results;
+  }
+
+  ffi::Tensor Empty(const TensorView& like) {
+    return allocate_(ffi::Shape(like.shape), ffi::StringToDLDataType(like.dtype), device_, nullptr)
+        .cast<ffi::Tensor>();
   }
 
   // Reuses `tensor` if it has the right shape.
   void Upload(const TensorView& view, ffi::Tensor& tensor) {
-    if (!tensor.defined() || !std::equal(view.shape.begin(), view.shape.end(),
-                                         tensor.shape().begin(), tensor.shape().end())) {
-      tensor =
-          allocate_(ffi::Shape(view.shape), ffi::StringToDLDataType(view.dtype), device_, nullptr)
-              .cast<ffi::Tensor>();
-    }
+    if (!HasShape(tensor, view)) tensor = Empty(view);
     if (const size_t bytes = ByteSize(view.dtype, view.shape)) {
       upload_(tensor, const_cast<void*>(view.data), bytes);
     }
-  }
-
-  // Always a copy: a result may be a view of an input, a weight or another result.
-  Tensor Download(const ffi::Tensor& result) {
-    Tensor output;
-    output.dtype = ffi::DLDataTypeToString(result.dtype());
-    output.shape.assign(result.shape().begin(), result.shape().end());
-    output.bytes.resize(ByteSize(output.dtype, output.shape));
-    if (!output.bytes.empty()) {
-      download_(result, static_cast<void*>(output.bytes.data()), output.bytes.size());
-    }
-    return output;
   }
 
   void LimitPool(const std::vector<TensorView>& inputs, const std::vector<Tensor>& outputs) {
@@ -265,11 +374,13 @@ class Model::Implementation {
   const Archive archive_;
   const Manifest manifest_;
   const int64_t seed_;
+  const bool is_static_ = AreStatic(manifest_.inputs);
   std::atomic<int64_t> runs_{0};
+  std::atomic<bool> can_record_{false};
   DLDevice device_{kDLCPU, 0};
   std::string device_name_ = "cpu";
   const ModelLibrary* library_ = nullptr;
-  ffi::Function allocate_, upload_, download_, release_unused_;
+  ffi::Function allocate_, upload_, release_unused_;
   std::vector<ffi::Tensor> weights_;
   std::shared_ptr<void> pool_;
   void (*use_pool_)(void*) = nullptr;

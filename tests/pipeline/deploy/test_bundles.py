@@ -180,6 +180,21 @@ def test_cpp_draws_as_python_does_and_reports_the_model_s_checks(
         )
 
 
+def test_cpp_replays_graphs_and_still_checks_its_inputs(site, cuda_bundle, tmp_path):
+    graph = parse_model("g (int64[n] x) => (y) { y = Gather(w, x) }", w=-np.arange(16, dtype="f"))
+    pipeline.compile(graph, target="cuda:sm_75", verify=False).save(tmp_path / "m.tvmp")
+    source = Path(__file__).with_name("replays.cc").read_text()
+    environment = emulator_environment(EmulatedGpu())
+    environment["LD_LIBRARY_PATH"] += f":{cuda_bundle}/lib"
+    log = execute(linked(site, source, tmp_path / "replays"), tmp_path / "m.tvmp", env=environment)
+    calls = [
+        {name: int(n) for name, n in map(str.split, part.splitlines()) if "live" not in name}
+        for part in log.split(";")[:-1]
+    ]
+    assert [call.pop("last", None) for call in calls] == [-2, -4, -6, None, -8, -9, -10]
+    assert calls[2] == calls[6] == {"uploads": 1, "graph_launches": 2, "downloads": 2, "waits": 2}
+
+
 @pytest.mark.parametrize("member", MEMBERS)
 def test_cpp_refuses_a_damaged_member(site, cpu_artifact, tmp_path, member):
     path = damaged(cpu_artifact, tmp_path / "m.tvmp", member)
