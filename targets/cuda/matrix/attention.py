@@ -129,7 +129,12 @@ def attention_candidates(task: AttentionTask, gpu: CudaSpec) -> Iterator[Candida
     """None unless a head's sizes are fixed, and small enough for registers and shared memory."""
     if not isinstance(task.depth, int) or not isinstance(task.width, int):
         return
-    tilings = (AttentionTiling(task, *p) for p in itertools.product((4, 8, 2, 1), (64, 32, 16)))
+    queries, keys = (round_up(nominal(a.extent), FRAGMENT_ROWS) for a in (task.query, task.key))
+    tilings = (
+        AttentionTiling(task, warps, step)
+        for warps, step in itertools.product((4, 8, 2, 1), (64, 32, 16))
+        if warps * FRAGMENT_ROWS < 2 * queries and step < 2 * keys
+    )
     for tiling in sorted((t for t in tilings if t.fits(gpu)), key=lambda t: t.estimated_cost(gpu)):
         name = f"{tiling.shape.rows} queries {tiling.keys} keys"
         yield Candidate(name, functools.partial(_kernel, tiling, gpu))
