@@ -49,7 +49,7 @@ class LaneEvaluator(Evaluator):
         values = registers(self.count)
         for lane, each in enumerate(self.each(value)):
             T.buffer_store(values, each, [lane])
-        call(named("store", self.count), place, pointer(values))
+        call(named("store", self.count, True), place, pointer(values))
 
     def _wide(self, buffer: Expr, address: Value, dtype: str) -> Expr:
         """A pointer for one access, or None."""

@@ -11,7 +11,7 @@ from targets.cuda.spec import CudaSpec
 
 MAX_REGISTERS = 255
 # Register counts are estimates, and a spill costs far more than a resident block brings.
-REGISTER_MARGIN = 48
+REGISTER_MARGIN = 44
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from targets.convolution import ConvTask, Stored
 from targets.cuda.addressing import Pixel, channel_width
 from targets.cuda.device import call, named, pointer, registers
 from targets.epilogue import apply_epilogue
+from targets.loops import all_of
 from targets.terms import Value
 from targets.views import CHANNEL
 
@@ -25,6 +26,7 @@ class Access:
     buffer: Expr
     address: Callable[[Any, Expr], Expr]
     width: int
+    is_same_in_each_row: bool = False
 
 
 class Results:
@@ -40,8 +42,12 @@ class Results:
         self._epilogue, self._result = epilogue, result
         self._operands = [(access, registers(slots * count)) for access in operands]
 
-    def fetch(self, slot: Expr, row: Any, column: Expr, present: Expr = True) -> None:
+    def fetch(
+        self, slot: Expr, row: Any, column: Expr, has_row: Expr = True, has_column: Expr = True
+    ) -> None:
         for access, held in self._operands:
+            # Without a condition on the row, the compiler loads a bias once for all the rows.
+            present = all_of(has_column, access.is_same_in_each_row or has_row)
             with T.serial(self.count // access.width, unroll=True) as part:
                 first = part * access.width
                 call(
@@ -61,7 +67,7 @@ class Results:
         with T.serial(self.count // result.width, unroll=True) as part:
             first = part * result.width
             place = pointer(result.buffer, result.address(row, column + first))
-            call(named("store", result.width), place, pointer(values, first))
+            call(named("store", result.width, True), place, pointer(values, first))
 
 
 def conv_results(
@@ -74,7 +80,8 @@ def conv_results(
             placement = stored.placement
             return pixel.offset(placement) + placement.offset(CHANNEL, first_filter + column)
 
-        return Access(buffer, address, channel_width(stored.placement, count))
+        width = channel_width(stored.placement, count)
+        return Access(buffer, address, width, stored.placement.pixel_stride() == 0)
 
     *operands, result = map(access, (*task.operands, task.result), buffers)
     return Results(task.epilogue, operands, result, count, slots)

@@ -9,7 +9,7 @@ from tvm.tirx.script import builder as T
 from targets.arithmetic import Expr
 
 # Each may use those before it.
-_HEADERS = ("vectors.h", "tiles.h", "multiply.h", "splits.h", "softmax.h")
+_HEADERS = ("vectors.h", "tiles.h", "halo.h", "multiply.h", "splits.h", "softmax.h")
 
 
 @cache

@@ -60,16 +60,18 @@ __device__ __forceinline__ void multiply_fragments(float* d, const unsigned* a, 
 }
 
 template <Precision P, int Down, int Across, class Left, class Right, bool RightIsRounded>
-__device__ __forceinline__ void multiply_on_tensor_cores(float* sums, unsigned left,
-                                                         unsigned right) {
+__device__ __forceinline__ void multiply_on_tensor_cores(float* sums, unsigned left, int top,
+                                                         int skipped, unsigned right) {
   const unsigned lane = lane_index();
 #pragma unroll
-  for (int chunk = 0; chunk < Left::kChunks; chunk += 2) {
+  for (int chunk = 0; chunk < Right::kChunks; chunk += 2) {
     unsigned a[4 * Down], b[2 * Across];
-    const unsigned in_left = left + Left::offset(lane % 16, chunk + lane / 16);
     const unsigned in_right = right + Right::offset(lane % 8, chunk + lane / 8 % 2);
 #pragma unroll
-    for (int i = 0; i < Down; ++i) load_four_matrices(a + 4 * i, in_left + 16 * i * Left::kPitch);
+    for (int i = 0; i < Down; ++i) {
+      load_four_matrices(
+          a + 4 * i, left + Left::in_matrix(top + 16 * i, lane % 16, skipped + chunk + lane / 16));
+    }
 #pragma unroll
     for (int j = 0; j + 1 < Across; j += 2) {
       load_four_matrices(b + 2 * j, in_right + 8 * (j + lane / 16) * Right::kPitch);
@@ -87,15 +89,17 @@ __device__ __forceinline__ void multiply_on_tensor_cores(float* sums, unsigned l
 }
 
 template <int Down, int Across, class Left, class Right>
-__device__ __forceinline__ void multiply_floats(float* sums, const unsigned char* left,
-                                                const unsigned char* right) {
+__device__ __forceinline__ void multiply_floats(float* sums, const unsigned char* left, int top,
+                                                int skipped, const unsigned char* right) {
   const unsigned g = lane_index() / 4, t = lane_index() % 4;
-#pragma unroll(Down* Across < 4 ? 2 : 1)
-  for (int chunk = 0; chunk < Left::kChunks; ++chunk) {
+  constexpr int kUnrolled = Down * Across < 4 ? 2 : 1;
+#pragma unroll kUnrolled
+  for (int chunk = 0; chunk < Right::kChunks; ++chunk) {
     float4 a[2 * Down];
 #pragma unroll
     for (int i = 0; i < 2 * Down; ++i) {
-      a[i] = *reinterpret_cast<const float4*>(left + Left::offset(g, chunk) + 8 * i * Left::kPitch);
+      a[i] =
+          *reinterpret_cast<const float4*>(left + Left::in_matrix(top + 8 * i, g, skipped + chunk));
     }
 #pragma unroll
     for (int j = 0; j < 2 * Across; ++j) {
@@ -111,16 +115,16 @@ __device__ __forceinline__ void multiply_floats(float* sums, const unsigned char
 }
 
 // sums += left[top...] times the transpose of right[first...], for Down by Across fragments.
+// The left matrix may be deeper than the right tile, which then meets it after `skipped` chunks.
 template <Precision P, int Down, int Across, class Left, class Right, bool RightIsRounded>
 __device__ __forceinline__ void multiply(float* sums, const unsigned char* left, int top,
-                                         const unsigned char* right, int first) {
-  left += top * Left::kPitch;
+                                         int skipped, const unsigned char* right, int first) {
   right += first * Right::kPitch;
   if constexpr (P == fp32) {
-    multiply_floats<Down, Across, Left, Right>(sums, left, right);
+    multiply_floats<Down, Across, Left, Right>(sums, left, top, skipped, right);
   } else {
     multiply_on_tensor_cores<P, Down, Across, Left, Right, RightIsRounded>(
-        sums, shared_address(left), shared_address(right));
+        sums, shared_address(left), top, skipped, shared_address(right));
   }
 }
 

@@ -16,6 +16,11 @@ struct Tile {
     const unsigned permuted = chunk % kPanel ^ row / (8 / kPanel) % kPanel;
     return (chunk / kPanel * Rows + row) * kPitch + permuted * 16;
   }
+
+  // `top` is a multiple of 8.
+  __device__ __forceinline__ static unsigned in_matrix(unsigned top, unsigned row, unsigned chunk) {
+    return top * kPitch + offset(row, chunk);
+  }
 };
 
 __device__ __forceinline__ unsigned shared_address(const void* pointer) {

@@ -95,8 +95,16 @@ __device__ __forceinline__ void load_floats(float* values, const T* source, bool
   convert<Count>(values, held);
 }
 
+// The compiler takes some plain stores of a vector apart.
+__device__ __forceinline__ void store_global(uint4* place, uint4 word) { __stwb(place, word); }
+__device__ __forceinline__ void store_global(uint2* place, uint2 word) { __stwb(place, word); }
+template <class W>
+__device__ __forceinline__ void store_global(W* place, W word) {
+  *place = word;
+}
+
 // Registers to memory, in the memory's type.
-template <int Count, class To, class From>
+template <int Count, bool IsGlobal = false, class To, class From>
 __device__ __forceinline__ void store(To* destination, const From* values) {
   using W = Word<To, Count>;
   constexpr int kEach = sizeof(W) / sizeof(To);
@@ -106,7 +114,12 @@ __device__ __forceinline__ void store(To* destination, const From* values) {
     convert<kEach>(converted, values + i);
     W word;
     memcpy(&word, converted, sizeof(W));
-    *reinterpret_cast<W*>(destination + i) = word;
+    W* place = reinterpret_cast<W*>(destination + i);
+    if constexpr (IsGlobal) {
+      store_global(place, word);
+    } else {
+      *place = word;
+    }
   }
 }
 

@@ -263,7 +263,15 @@ class _Block:
             T.buffer_store(scores, tirx.const(0, "float32"), [i])
         layouts = self._queries.layout, self._keys.layout
         multiply = named("multiply", named(task.precision), 1, self._fragments, *layouts, False)
-        call(multiply, pointer(scores), self._queries.at(0), self._warp_top, self._keys.at(slot), 0)
+        call(
+            multiply,
+            pointer(scores),
+            self._queries.at(0),
+            self._warp_top,
+            0,
+            self._keys.at(slot),
+            0,
+        )
         if self._masks:
             synchronize()
         self._update_scores(step, task.score, "product", scores.__getitem__, beyond=-math.inf)

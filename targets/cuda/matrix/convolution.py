@@ -13,9 +13,10 @@ from targets.convolution import ConvShape, ConvTask, Window, ceil_div, round_up
 from targets.cuda.addressing import Pixel, as_int32, channel_width, common_factor
 from targets.cuda.matrix.feeds import Feed, chunk_length, tile_type
 from targets.cuda.matrix.finishing import COLUMNS_AT_ONCE, SLOTS, Destination
-from targets.cuda.matrix.gemm import Block, blocks, scratch_for
-from targets.cuda.matrix.loading import Source, StridedSource, limit_unless_whole, shared_view
-from targets.cuda.matrix.patches import Patch, PatchSource
+from targets.cuda.matrix.gemm import Block, Resident, blocks, scratch_for
+from targets.cuda.matrix.loading import Source, StridedSource, limit_unless_whole
+from targets.cuda.matrix.patch_loading import GatheredPlanes, Region, filled_halo
+from targets.cuda.matrix.patches import Halo, Patch, Planes
 from targets.cuda.matrix.tiling import Problem, Tiling, ranked_tilings
 from targets.cuda.results import conv_results
 from targets.cuda.spec import CudaSpec
@@ -35,35 +36,60 @@ Rows = Callable[[Expr], tuple[Pixel, Expr]]
 
 def implicit_candidates(task: ConvTask, gpu: CudaSpec) -> Iterator[Candidate]:
     shape = task.shape
+    kinds: list[type[Patch] | None] = [None]
     # Where the windows do not overlap, a patch would be no smaller than the tiles.
-    overlaps = any(w.taps > w.stride for w in shape.windows)
-    is_thin = shape.channels < THIN_CHANNELS and shape.groups == 1 and shape.is_flat and overlaps
-    tilings = ranked_tilings(_problem(task, thin=True), gpu) if is_thin else ()
-    for tiling in tilings or ranked_tilings(_problem(task, thin=False), gpu):
-        family = "thin_conv" if tilings else "gemm" if shape.is_pointwise else "implicit_conv"
-        family += "_split" * (tiling.splits > 1)
-        yield Candidate(tiling.name, functools.partial(_kernel, family, task, tiling, gpu))
+    if shape.is_flat and any(w.taps > w.stride for w in shape.windows):
+        is_thin = shape.channels < THIN_CHANNELS and shape.groups == 1
+        kinds.append(Planes if is_thin else Halo)
+    for tiling in ranked_tilings(tuple(_problem(task, kind) for kind in kinds), gpu):
+        name = f"{_family(shape, tiling)} {tiling.name}"
+        yield Candidate(name, functools.partial(_kernel, task, tiling, gpu))
 
 
-def _problem(task: ConvTask, thin: bool) -> Problem:
+def _family(shape: ConvShape, tiling: Tiling) -> str:
+    if tiling.patch:
+        return "thin_conv" if isinstance(tiling.patch, Planes) else "halo_conv"
+    return ("gemm" if shape.is_pointwise else "implicit_conv") + "_split" * (tiling.splits > 1)
+
+
+def _problem(task: ConvTask, kind: type[Patch] | None) -> Problem:
     shape, precision, placement = task.shape, task.precision, task.source.placement
-    dtype, run = task.source.parameter.dtype, chunk_length(precision)
-    if thin:
-        left = Feed(tile_type(precision), precision, 1, 1, along_rows=True)
-    else:
-        run = common_factor(run, shape.group_channels)
-        is_last = placement.stride(CHANNEL) in (0, 1) and shape.group_channels > 1
-        left = Feed(dtype, precision, run, channel_width(placement, run), along_rows=not is_last)
+    dtype, length = task.source.parameter.dtype, chunk_length(precision)
+    run, is_last = common_factor(length, shape.group_channels), placement.stride(CHANNEL) in (0, 1)
+    along_rows = not is_last or shape.group_channels == 1
+    left = Feed(dtype, precision, run, channel_width(placement, run), along_rows)
+    if kind is Planes:
+        left = Feed(tile_type(precision), precision, 1, 1, along_rows=True, is_near=True)
+    elif kind is None and (width := _tap_width(task)) > 1:
+        left = Feed(dtype, precision, common_factor(length, shape.columns.taps), width)
+    channels = round_up(shape.group_channels, length if kind is Halo else 1)
     return Problem(
         shape.groups,
         nominal(shape.pixels),
         shape.group_filters,
-        shape.group_channels * shape.taps,
+        channels * shape.taps,
         left,
         Feed.of_weights(precision),
         left_pitch=shape.group_channels * np.dtype(dtype).itemsize,
-        thin=shape if thin else None,
+        patch=None if kind is None else (kind, shape),
     )
+
+
+def _tap_width(task: ConvTask) -> int:
+    """How many taps of a row one access reaches, as when an image is cut into squares."""
+    across, placement = task.shape.columns, task.source.placement
+    if placement.stride(COLUMN) != 1 or across.is_padded or across.dilation > 1:
+        return 1
+    others = (s for axis, pairs in enumerate(placement.axes) for _, s in pairs if axis != COLUMN)
+    steps = across.taps, across.stride, placement.start, *others
+    return common_factor(chunk_length(task.precision), *steps)
+
+
+def _depth_order(task: ConvTask, tiling: Tiling) -> tuple[int, ...]:
+    """The axes that depth counts through, slowest first."""
+    if tiling.patch is None and _tap_width(task) > 1:
+        return CHANNEL, PLANE, ROW, COLUMN
+    return PLANE, ROW, COLUMN, CHANNEL
 
 
 def rounded(weights: np.ndarray, precision: Precision) -> np.ndarray:
@@ -74,17 +100,20 @@ def rounded(weights: np.ndarray, precision: Precision) -> np.ndarray:
     return np.where(np.isfinite(weights), bits.view(np.float32), weights)
 
 
-def _packed(weights: np.ndarray, shape: ConvShape, tiling: Tiling) -> np.ndarray:
+def _packed(weights: np.ndarray, task: ConvTask, tiling: Tiling) -> np.ndarray:
     """As [group, tile, step, filter, depth], so that a block's tiles follow each other."""
-    columns, depth = tiling.shape.columns, tiling.depth
+    shape, columns, depth = task.shape, tiling.shape.columns, tiling.depth
     taps_last = weights.reshape(shape.groups, shape.group_filters, shape.group_channels, -1)
-    matrix = rounded(taps_last, tiling.problem.precision).swapaxes(2, 3)
+    matrix = rounded(taps_last, task.precision)
+    if _depth_order(task, tiling)[-1] == CHANNEL:
+        spare = tiling.problem.depth // shape.taps - shape.group_channels
+        matrix = np.pad(matrix.swapaxes(2, 3), [(0, 0), (0, 0), (0, 0), (0, spare)])
     matrix = matrix.reshape(shape.groups, shape.group_filters, -1)
     padding = [(0, 0), (0, -matrix.shape[1] % columns), (0, -matrix.shape[2] % depth)]
     return np.pad(matrix, padding).reshape(-1, columns, tiling.steps, depth).swapaxes(1, 2).ravel()
 
 
-def _kernel(family: str, task: ConvTask, tiling: Tiling, gpu: CudaSpec) -> Kernel:
+def _kernel(task: ConvTask, tiling: Tiling, gpu: CudaSpec) -> Kernel:
     shape, columns = task.shape, tiling.shape.columns
     column_tiles, per_tile = ceil_div(shape.group_filters, columns), tiling.steps * columns
     count = shape.groups * round_up(shape.group_filters, columns) * tiling.steps * tiling.depth
@@ -104,10 +133,10 @@ def _kernel(family: str, task: ConvTask, tiling: Tiling, gpu: CudaSpec) -> Kerne
             group = as_int32(block.item) if shape.groups > 1 else 0
             tile = as_int32(block.column_tile)
             if patch:
-                left, rows = _from_patch(task, tiling, patch, block, source)
+                left, rows = _from_patch(task, patch, block, source, group)
             else:
                 rows = functools.partial(_numbered_row, shape, block.row_tile, tiling.shape.rows)
-                left = _Windows(task, source, rows, group, tiling.depth)
+                left = _Windows(task, source, rows, group, tiling)
             corner = (group * column_tiles + tile) * per_tile, 0
             right = StridedSource(weights, 0, tiling.depth, 1, corner, (columns, 0), (None, None))
             along_rows = _has_pixels_together(task.result.placement)
@@ -118,8 +147,8 @@ def _kernel(family: str, task: ConvTask, tiling: Tiling, gpu: CudaSpec) -> Kerne
             to = Destination(results, rows, tile * columns, limit, along_rows)
             block.compute(left, right, tiling.problem.depth, buffers[-2], to, right_is_rounded=True)
 
-    pack = functools.partial(_packed, shape=shape, tiling=tiling)
-    return Kernel(family, kernel_function(task, emit, extra=extra), pack, scratch)
+    pack = functools.partial(_packed, task=task, tiling=tiling)
+    return Kernel(_family(shape, tiling), kernel_function(task, emit, extra=extra), pack, scratch)
 
 
 def _has_pixels_together(placement: Placement) -> bool:
@@ -138,32 +167,34 @@ def _numbered_row(shape: ConvShape, tile: Expr, rows: int, row: Expr) -> tuple[P
 
 
 def _from_patch(
-    task: ConvTask, tiling: Tiling, patch: Patch, block: Block, buffer: Expr
-) -> tuple[Source, Rows]:
+    task: ConvTask, patch: Patch, block: Block, buffer: Expr, group: Expr
+) -> tuple[Source | Resident, Rows]:
     shape = task.shape
     across, down, image = digits(block.row_tile, *patch.grid[::-1])
-    top, left = bound(down * patch.height), bound(across * patch.width)
-    start = tiling.tile_bytes // np.dtype(patch.dtype).itemsize
-    source = PatchSource(patch, shared_view(block.memory, patch.dtype), start, tiling.depth)
-    source.fill(task.source, buffer, (image, top, left), block.thread, tiling.shape.threads)
+    top, left = bound(as_int32(down) * patch.height), bound(as_int32(across) * patch.width)
+    region = Region(task.source, buffer, image, (top, left), group * shape.group_channels)
 
     def rows(row: Expr) -> tuple[Pixel, Expr]:
         y, x = top + row // patch.width, left + row % patch.width
         inside = all_of(y < in_kernel(shape.rows.outputs), x < in_kernel(shape.columns.outputs))
         return Pixel(image, 0, y, x), inside
 
-    return source, rows
+    if isinstance(patch, Planes):
+        return GatheredPlanes(patch, region, block), rows
+    assert isinstance(patch, Halo)
+    return filled_halo(patch, region, block.tiling.problem.left, block), rows
 
 
 class _Windows:
     """The matrix whose rows are the windows under the block's pixels."""
 
     def __init__(
-        self, task: ConvTask, buffer: Expr, rows: Rows, group: Expr, depth_per_step: int
+        self, task: ConvTask, buffer: Expr, rows: Rows, group: Expr, tiling: Tiling
     ) -> None:
         self._shape, self._placement = task.shape, task.source.placement
-        self._rows, self._group, self._depth_per_step = rows, group, depth_per_step
-        self.buffer, self.stride = buffer, self._stride(CHANNEL)
+        self._rows, self._group, self._depth_per_step = rows, group, tiling.depth
+        self._order = _depth_order(task, tiling)
+        self.buffer, self.stride = buffer, self._stride(self._order[-1])
 
     def _stride(self, axis: int) -> Expr:
         stride = self._placement.stride(axis)
@@ -173,7 +204,7 @@ class _Windows:
     def describe(self, row: Expr) -> tuple[Expr, ...]:
         """The address of the window's corner, and its position on each axis."""
         shape, (pixel, _) = self._shape, self._rows(row)
-        first = self._group * shape.group_channels * self.stride
+        first = self._group * shape.group_channels * self._stride(CHANNEL)
         if shape.is_pointwise:
             return pixel.offset(self._placement) + first, 0, 0, 0
         plane, y, x = (
@@ -188,17 +219,15 @@ class _Windows:
         shape, (address, *corner) = self._shape, row
         depth, whole = step * self._depth_per_step + column, shape.group_channels * shape.taps
         conditions = [whole % self._depth_per_step == 0 or depth < whole]
-        if shape.taps == 1:
-            channel, taps = depth, [0, 0, 0]
-        else:
-            channel, *taps, _ = digits(
-                depth, shape.group_channels, *(window.taps for window in shape.windows[::-1])
-            )
-        offset = channel * self.stride
-        axes = zip((PLANE, ROW, COLUMN), shape.windows, corner, reversed(taps), strict=True)
-        for axis, window, first, tap in axes:
-            offset += tap * window.dilation * self._stride(axis)
-            conditions += _within(window, first + tap * window.dilation)
+        windows = dict(zip((PLANE, ROW, COLUMN), shape.windows, strict=True))
+        extents = {CHANNEL: shape.group_channels} | {a: w.taps for a, w in windows.items()}
+        counted = [axis for axis in reversed(self._order) if extents[axis] > 1] or [CHANNEL]
+        index = dict(zip(counted, digits(depth, *(extents[a] for a in counted[:-1])), strict=True))
+        offset = index.get(CHANNEL, 0) * self._stride(CHANNEL)
+        for (axis, window), first in zip(windows.items(), corner, strict=True):
+            tap = index.get(axis, 0) * window.dilation
+            offset += tap * self._stride(axis)
+            conditions += _within(window, first + tap)
         return address + offset, all_of(*conditions)
 
 

@@ -32,6 +32,8 @@ class Feed:
     run: int
     width: int
     along_rows: bool = False
+    # From shared memory, whose latency is not worth hiding.
+    is_near: bool = False
 
     @staticmethod
     def of_weights(precision: Precision) -> "Feed":
@@ -64,4 +66,7 @@ class Feed:
 
     def registers_per_chunk(self, gpu: CudaSpec) -> int:
         """To hold it on its way."""
-        return 0 if self.is_async(gpu) else max(self.bytes_per_chunk // 4, self.loads_per_chunk)
+        if self.is_async(gpu) or self.is_near:
+            return 0
+        # The compiler keeps the addresses of narrow loads from step to step.
+        return self.bytes_per_chunk // 4 + 2 * (self.length // self.width - 1)

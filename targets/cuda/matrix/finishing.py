@@ -71,7 +71,7 @@ def write_sums(shape: BlockShape, sums: Expr, memory: Expr, thread: Expr, to: De
     turns = ceil_div(shape.rows * across, shape.threads)
     slots = min(results.slots, turns)
 
-    def place(turn: Expr) -> tuple[Any, Expr, Expr, Expr]:
+    def place(turn: Expr) -> tuple[Any, Expr, Expr, Expr, Expr]:
         item = turn * shape.threads + thread
         if to.along_rows:
             row, column = item % shape.rows, item // shape.rows
@@ -81,18 +81,17 @@ def write_sums(shape: BlockShape, sums: Expr, memory: Expr, thread: Expr, to: De
             within = row * pitch + column
         target, exists = to.row(bound(row))
         column = bound(to.first_column + column)
-        is_inside = all_of(
-            item < shape.rows * across, exists, to.limit is None or column < to.limit
-        )
-        return target, column, within, is_inside
+        is_item, has_column = item < shape.rows * across, to.limit is None or column < to.limit
+        has_column = all_of(has_column, not to.along_rows or is_item)
+        return target, column, within, all_of(is_item, exists), has_column
 
     with T.serial(ceil_div(turns, slots), unroll=False) as lot:
         with T.serial(slots, unroll=True) as slot:
-            target, column, _, is_inside = place(lot * slots + slot)
-            results.fetch(slot, target, column, is_inside)
+            target, column, _, *conditions = place(lot * slots + slot)
+            results.fetch(slot, target, column, *conditions)
         with T.serial(slots, unroll=True) as slot:
-            target, column, within, is_inside = place(lot * slots + slot)
-            with when(is_inside):
+            target, column, within, *conditions = place(lot * slots + slot)
+            with when(all_of(*conditions)):
                 values = registers(results.count)
                 load = named("load_floats", results.count)
                 call(load, pointer(values), pointer(matrix, within), True)

@@ -158,14 +158,18 @@ class Loader:
                     held = pointer(self._held, turn * feed.length + run * feed.run)
                     fetch = named("fetch", feed.run, feed.width)
                     call(fetch, held, place, source.stride * feed.width, present)
+            if feed.is_near:
+                self._publish_chunk(slot, turn, row, chunk)
 
     def publish(self, slot: Expr) -> None:
-        if self.is_async:
-            return
+        if not self.is_async and not self._feed.is_near:
+            with self._each_turn() as place:
+                self._publish_chunk(slot, *place)
+
+    def _publish_chunk(self, slot: Expr, turn: Expr, row: Expr, chunk: Expr) -> None:
         function = named("publish", named(self._feed.precision), self._tiles.layout)
-        with self._each_turn() as (turn, row, chunk):
-            held = pointer(self._held, turn * self._feed.length)
-            call(function, self._tiles.at(slot), row, chunk, held)
+        held = pointer(self._held, turn * self._feed.length)
+        call(function, self._tiles.at(slot), row, chunk, held)
 
 
 def slots_for(stages: int, steps: Expr) -> int:

@@ -55,7 +55,7 @@ def product_candidates(task: ProductTask, gpu: CudaSpec) -> Iterator[Candidate]:
         feed_of(task, task.right.transposed, task.depth),
         has_fixed_depth=isinstance(task.depth, int),
     )
-    for tiling in ranked_tilings(problem, gpu):
+    for tiling in ranked_tilings((problem,), gpu):
         yield Candidate(tiling.name, functools.partial(_kernel, task, tiling, gpu))
 
 

@@ -13,9 +13,9 @@ from functools import cache, cached_property
 from targets.convolution import ConvShape, ceil_div, round_up
 from targets.cuda.addressing import CHUNK_BYTES
 from targets.cuda.launch import MAX_REGISTERS, REGISTER_MARGIN
-from targets.cuda.matrix.feeds import Feed, chunk_length, tile_type
+from targets.cuda.matrix.feeds import Feed, chunk_length
 from targets.cuda.matrix.loading import ASYNC_STAGES
-from targets.cuda.matrix.patches import Patch
+from targets.cuda.matrix.patches import Halo, Patch, Planes
 from targets.cuda.spec import WARP, CudaSpec
 from targets.stages import Precision
 
@@ -74,8 +74,8 @@ class BlockShape:
 class Problem:
     """`count` products of [rows, depth] and [depth, columns], at their usual sizes.
 
-    `thin` is the convolution whose left matrix comes from patches. Rows of the left matrix are
-    `left_pitch` bytes apart.
+    Rows of the left matrix are `left_pitch` bytes apart. It may come from a `patch` of this kind,
+    under this convolution.
     """
 
     count: int
@@ -86,11 +86,15 @@ class Problem:
     right: Feed
     left_pitch: int = 0
     has_fixed_depth: bool = True
-    thin: ConvShape | None = None
+    patch: tuple[type[Patch], ConvShape] | None = None
 
     @property
     def precision(self) -> Precision:
         return self.left.precision
+
+    def is_async(self, gpu: CudaSpec) -> bool:
+        """Whether the steps fetch nothing from global memory into registers."""
+        return (self.patch is not None or self.left.is_async(gpu)) and self.right.is_async(gpu)
 
 
 @dataclass(frozen=True)
@@ -122,12 +126,17 @@ class Tiling:
     def steps(self) -> int:
         return ceil_div(self.problem.depth, self.depth)
 
-    @property
+    @cached_property
     def patch(self) -> Patch | None:
-        problem = self.problem
-        if problem.thin is None:
+        if self.problem.patch is None:
             return None
-        return _patch(problem.thin, tile_type(problem.precision), self.shape.rows)
+        kind, shape = self.problem.patch
+        return kind.under(shape, self.problem.precision, self.shape.rows)
+
+    @property
+    def left_rows(self) -> int:
+        """Of a step's left tile. A halo needs none."""
+        return 0 if isinstance(self.patch, Halo) else self.shape.rows
 
     @cached_property
     def tiles(self) -> int:
@@ -149,7 +158,7 @@ class Tiling:
 
     @property
     def tile_bytes(self) -> int:
-        return self.slots * (self.shape.rows + self.shape.columns) * self.chunks * CHUNK_BYTES
+        return self.slots * (self.left_rows + self.shape.columns) * self.chunks * CHUNK_BYTES
 
     @property
     def shared_bytes(self) -> int:
@@ -161,14 +170,16 @@ class Tiling:
         """How many chunks of the left and the right tile each thread copies."""
         shape = self.shape
         left, right = (
-            ceil_div(n * self.chunks, shape.threads) for n in (shape.rows, shape.columns)
+            ceil_div(n * self.chunks, shape.threads) for n in (self.left_rows, shape.columns)
         )
         return left, right
 
     def registers(self, gpu: CudaSpec) -> int:
         problem, shape, (left, right) = self.problem, self.shape, self.turns
-        operands = 8 * shape.down + (8 if problem.precision == "fp32" else 4 * shape.across)
-        held = left * (problem.left.registers_per_chunk(gpu) + 4)
+        operands = (
+            8 * shape.down + 8 if problem.precision == "fp32" else 4 * shape.down + 2 * shape.across
+        )
+        held = left * (problem.left.registers_per_chunk(gpu) + 2)
         held += right * problem.right.registers_per_chunk(gpu)
         return shape.sums + operands + held + ADDRESS_REGISTERS
 
@@ -181,8 +192,7 @@ class Tiling:
     def _step_cycles(self, gpu: CudaSpec) -> tuple[float, float]:
         """What one step of one block takes of its multiprocessor, and of one warp's scheduler."""
         problem, shape, (left, right) = self.problem, self.shape, self.turns
-        warps, row_bytes = shape.threads // WARP, self.chunks * CHUNK_BYTES
-        products = shape.rows * shape.columns * self.depth
+        warps, products = shape.threads // WARP, shape.rows * shape.columns * self.depth
         arithmetic = products / gpu.products_per_cycle(problem.precision)
         if problem.precision == "fp32":
             reads = 2.0 * (shape.down + shape.across) * self.chunks
@@ -191,20 +201,21 @@ class Tiling:
             reads = (shape.down + shape.across / 2) * self.chunks / 2
             instructions, read_cycles = shape.sums * self.chunks / 8 + reads, 4 * reads
             instructions += (problem.precision == "tf32") * 4 * shape.down * self.chunks
-        # A gather's addresses are constants only where a thread keeps to one row.
-        per_load = 6 if not problem.thin else 2 if shape.threads <= shape.rows else 12
+        written = (self.left_rows + shape.columns) * self.chunks * CHUNK_BYTES
+        fetched, per_load = shape.columns * self.chunks * problem.right.bytes_per_chunk, 6
+        if isinstance(self.patch, Planes):
+            # A gather's addresses are constants only where a thread keeps to one row.
+            per_load = 2 if shape.threads <= shape.rows else 12
+            read_cycles += left * problem.left.loads_per_chunk
+        elif self.patch:
+            instructions += (6 + shape.down) * self.chunks / 2
+        else:
+            fetched += shape.rows * self._left_row_bytes
         instructions += left * (problem.left.loads_per_chunk * per_load + 3)
         instructions += right * (problem.right.loads_per_chunk + 2) + 20
-        written = (shape.rows + shape.columns) * row_bytes / SHARED_BYTES_PER_CYCLE
-        fetched = shape.columns * self.chunks * problem.right.bytes_per_chunk
-        if problem.thin:
-            written += shape.rows * self.depth / WARP
-        else:
-            straddled = CHUNK_BYTES * bool(problem.left_pitch % SECTOR_BYTES)
-            fetched += shape.rows * (self.chunks * problem.left.bytes_per_chunk + straddled)
         parts = (
             arithmetic,
-            warps * read_cycles + written,
+            warps * read_cycles + written / SHARED_BYTES_PER_CYCLE,
             fetched / gpu.l2_bytes,
             warps * instructions / SCHEDULERS,
         )
@@ -212,27 +223,40 @@ class Tiling:
         whole = max(parts) + 0.2 * (sum(parts) - max(parts))
         return whole, max(arithmetic * SCHEDULERS / warps, instructions)
 
+    @property
+    def _left_row_bytes(self) -> int:
+        """In the sectors that a step touches."""
+        problem, left = self.problem, self.problem.left
+        is_scattered = left.width < left.length and not left.along_rows
+        straddled = SECTOR_BYTES * bool(problem.left_pitch % SECTOR_BYTES and self.steps > 1)
+        return self.chunks * left.bytes_per_chunk * (2 if is_scattered else 1) + straddled
+
+    def _ends_cycles(self, gpu: CudaSpec) -> float:
+        """What a block takes of its multiprocessor before and after its steps."""
+        shape, patch = self.shape, self.patch
+        # The epilogue is about 10 instructions for each result.
+        cycles = shape.rows * shape.columns * 10 / WARP / SCHEDULERS
+        cycles += shape.rows * round_up(shape.columns, 16) * 2 / gpu.l2_bytes
+        if patch:
+            loads = patch.size / CHUNK_BYTES * self.problem.left.loads_per_chunk
+            cycles += patch.size / gpu.l2_bytes + 12 * loads / WARP / SCHEDULERS
+        return cycles
+
     def estimated_cycles(self, gpu: CudaSpec) -> float:
         problem, shape = self.problem, self.shape
         blocks = ceil_div(self.tiles * self.splits, gpu.multiprocessors)
         room = gpu.resident_blocks(shape.threads, self.registers(gpu), self.shared_bytes)
         steps, (step, warp_step) = ceil_div(self.steps, self.splits), self._step_cycles(gpu)
-        # Each item of the epilogue is about 40 instructions for four results.
-        finish = shape.rows * shape.columns * 10 / WARP / SCHEDULERS
-        waits = 2.0 * MEMORY_LATENCY
+        ends, waits = self._ends_cycles(gpu), 2.0 * MEMORY_LATENCY
         if self.splits > 1:
             part = 4 * shape.rows * shape.columns / gpu.l2_bytes
-            finish += 2 * part
+            ends += 2 * part
             waits += 3 * MEMORY_LATENCY + self.splits * part
-        are_async = problem.left.is_async(gpu) and problem.right.is_async(gpu)
-        ahead = self.stages - 1 if are_async else 1
-        alone = steps * max(warp_step + STEP_LATENCY, MEMORY_LATENCY / ahead) + waits + finish
-        busy, latency = blocks * (steps * step + finish), ceil_div(blocks, room) * alone
+        ahead = self.stages - 1 if problem.is_async(gpu) else 1
+        alone = steps * max(warp_step + STEP_LATENCY, MEMORY_LATENCY / ahead) + waits + ends
+        busy, latency = blocks * (steps * step + ends), ceil_div(blocks, room) * alone
         cycles = max(busy, latency) + 0.3 * min(busy, latency)
         return cycles * (1 + PADDING_WEIGHT * (self.padding - 1))
-
-
-_patch = cache(Patch.under)
 
 
 def _block_shapes(problem: Problem) -> Iterator[BlockShape]:
@@ -251,7 +275,7 @@ def _block_shapes(problem: Problem) -> Iterator[BlockShape]:
 
 def _splits(tiling: Tiling, gpu: CudaSpec) -> Iterator[int]:
     yield 1
-    if tiling.problem.has_fixed_depth and not tiling.problem.thin:
+    if tiling.problem.has_fixed_depth and not tiling.problem.patch:
         for splits in (2, 3, 4, 6, 8, 12, 16):
             blocks = tiling.tiles * splits
             has_room = blocks * tiling.shape.rows * tiling.shape.columns <= WORKSPACE_FLOATS
@@ -260,18 +284,26 @@ def _splits(tiling: Tiling, gpu: CudaSpec) -> Iterator[int]:
                 yield splits
 
 
+def _tilings(problem: Problem, gpu: CudaSpec) -> Iterator[Tiling]:
+    depths = ASYNC_STAGES if problem.is_async(gpu) else ASYNC_STAGES[:1]
+    for shape, chunks, stages in itertools.product(_block_shapes(problem), (8, 4, 2), depths):
+        whole = Tiling(problem, shape, chunks, stages)
+        if whole.fits(gpu):
+            yield from (Tiling(problem, shape, chunks, stages, n) for n in _splits(whole, gpu))
+
+
 @cache
-def ranked_tilings(problem: Problem, gpu: CudaSpec) -> tuple[Tiling, ...]:
-    """The best first. No two have the same block and splits, so that measuring them tells most."""
-    are_async = problem.left.is_async(gpu) and problem.right.is_async(gpu)
-    best: dict[tuple[int, int, int], tuple[float, Tiling]] = {}
-    for shape, chunks in itertools.product(_block_shapes(problem), (8, 4, 2)):
-        for stages in ASYNC_STAGES if are_async else ASYNC_STAGES[:1]:
-            whole = Tiling(problem, shape, chunks, stages)
-            for splits in _splits(whole, gpu) if whole.fits(gpu) else ():
-                tiling = Tiling(problem, shape, chunks, stages, splits)
-                kind, cycles = (shape.rows, shape.columns, splits), tiling.estimated_cycles(gpu)
-                if kind not in best or cycles < best[kind][0]:
-                    best[kind] = cycles, tiling
+def ranked_tilings(problems: tuple[Problem, ...], gpu: CudaSpec) -> tuple[Tiling, ...]:
+    """For these ways to pose one product, the best first.
+
+    No two of a way have the same block and splits, so that measuring them tells the most.
+    """
+    best: dict[tuple[int, ...], tuple[float, Tiling]] = {}
+    for way, problem in enumerate(problems):
+        for tiling in _tilings(problem, gpu):
+            kind = way, tiling.shape.rows, tiling.shape.columns, tiling.splits
+            cycles = tiling.estimated_cycles(gpu)
+            if kind not in best or cycles < best[kind][0]:
+                best[kind] = cycles, tiling
     ranked = sorted(best.values(), key=lambda pair: pair[0])
     return tuple(tiling for _, tiling in ranked[:CANDIDATES])
