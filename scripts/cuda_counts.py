@@ -1,63 +1,130 @@
-"""Measure the CUDA figures in docs/performance.md for these ONNX files, or for the embedded model.
+"""Measure the CUDA counts in docs/performance.md, and hold them to their limits.
 
-    python scripts/cuda_counts.py [MODEL.onnx ...]
+    python scripts/cuda_counts.py [--only accuracy,counts,spills,stock] [NAME | MODEL.onnx ...]
 
-It prints the emulator's counts, and the speed beside onnxruntime if there is a GPU.
+It needs no GPU, and the `benchmark` extra. It exits with 1 if a limit is passed.
 """
 
 import argparse
+import functools
+import json
+import subprocess
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+from benchmark_models import BENCHMARKS, exported
+
 import pipeline
-from pipeline.demo.tour import EMBEDDED_MODEL
-from pipeline.runtime.gpus import query_driver
+from pipeline.runtime.model import artifact_of
+from pipeline.runtime.verdict import Verification
+from pipeline.scratch import scratch_folder
+from pipeline.verification.reference import stored_reference
+from pipeline.verification.sampling import sample_inputs
+
+MODELS = ("super-resolution", "resnet-18", "resnet-50", "mobilenet-v2", "minilm", "u-net")
+PRECISIONS = ("fp32", "tf32", "fp16")
+GPUS = ("t4", "a100", "l4", "rtx4090", "h100")
+MOST_LAUNCHES = {"super-resolution": 5, "resnet-18": 26, "minilm": 48}
+LEAST_ON_TENSOR_CORES, MOST_PADDING, LEAST_SECTOR_USE = 0.9, 1.25, 0.9
+_NOT_DENSE = ("fused", "depthwise")
 
 
-def speed_row(label: str, model: pipeline.Model) -> str:
-    ours, peer = pipeline.bench(model)
-    ratio = peer.median_ms / ours.median_ms
-    return (
-        f"{label}: {ours.median_ms:.2f} ms on {ours.device}, onnxruntime {peer.median_ms:.2f} ms "
-        f"on {peer.device}, {ratio:.2f} times its speed, {error_of(model)}"
+@functools.cache
+def _built(path: Path, gpu: str, precision: str) -> pipeline.Model:
+    return pipeline.compile(path, target=f"cuda:{gpu}", precision=precision, verify=False)
+
+
+def _total(figures: Iterable[int | None]) -> int:
+    return sum(figure or 0 for figure in figures)
+
+
+def accuracy(path: Path) -> bool:
+    def verified(precision: str) -> Verification:
+        try:
+            model = _built(path, "a100", precision)
+            return pipeline.verify(model, device="emulator:checked", emulation_limit=3600)
+        except pipeline.VerificationError as error:
+            return error.verification
+
+    results = {precision: verified(precision) for precision in PRECISIONS}
+    for precision, result in results.items():
+        errors = [(o.max_abs_error or 0) / (o.scale or 1) for o in result.outputs]
+        print(f"  {precision}: {result.status}, error {max(errors, default=0):.1e} of scale")
+    return all(result.passed for result in results.values())
+
+
+def counts(path: Path) -> bool:
+    holds = True
+    for precision in PRECISIONS:
+        kernels = pipeline.profile(_built(path, "a100", precision), device="emulator").kernels
+        dense = [k for k in kernels if not k.name.startswith(_NOT_DENSE)]
+        launches = _total(k.launches for k in kernels)
+        holds &= launches <= MOST_LAUNCHES.get(path.stem, launches)
+        print(
+            f"  {precision}: {launches} launches, "
+            f"{_total(k.flops_executed for k in kernels) / 1e9:.2f} GFLOP, "
+            f"{_total(k.global_bytes for k in kernels) / 1e6:.0f} MB of global traffic, "
+            f"{_total(k.main_loop_bank_conflicts for k in dense)} conflicts in main loops"
+        )
+        if cores := [k for k in dense if k.tensor_core]:
+            needed = _total(k.flops_needed for k in cores)
+            share = needed / _total(k.flops_needed for k in dense)
+            padding = _total(k.tensor_core_flops for k in cores) / needed
+            use = min(k.main_loop_sector_use or 1 for k in cores)
+            print(
+                f"        {share:.1%} on tensor cores, padded by {padding - 1:.1%}, "
+                f"worst sector use in a main loop {use:.1%}"
+            )
+            holds &= share >= LEAST_ON_TENSOR_CORES and padding <= MOST_PADDING
+            holds &= use >= LEAST_SECTOR_USE and not any(k.main_loop_bank_conflicts for k in cores)
+    return holds
+
+
+def spills(path: Path) -> bool:
+    builds = [(gpu, p) for gpu in GPUS for p in PRECISIONS if (gpu, p) != ("t4", "tf32")]
+    spilled = {
+        build: _total(k.spill_bytes for k in _built(path, *build).kernels) for build in builds
+    }
+    print(f"  {len(builds)} builds, with spills: {[b for b, n in spilled.items() if n] or 'none'}")
+    return not any(spilled.values())
+
+
+def stock(path: Path) -> bool:
+    artifact = artifact_of(_built(path, "a100", "fp32"))
+    with scratch_folder() as folder, stored_reference(artifact) as reference:
+        np.savez(folder / "x.npz", **sample_inputs(artifact.manifest.inputs, reference, 0))
+        script = [sys.executable, Path(__file__).with_name("stock_tvm.py"), path, folder / "x.npz"]
+        command = [sys.executable, "-m", "targets.cuda.emulator", "--", *map(str, script)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        print(f"  stock TVM fails: {done.stderr.strip().splitlines()[-1][:200]}")
+        return True
+    kernels = json.loads(done.stdout.splitlines()[-1])
+    moved = sum(k["global_read_bytes"] + k["global_written_bytes"] for k in kernels)
+    print(
+        f"  stock TVM: {sum(k['launches'] for k in kernels)} launches, "
+        f"{sum(k['flops'] for k in kernels) / 1e9:.2f} GFLOP, {moved / 1e6:.0f} MB of global "
+        f"traffic, {sum(k['main_loop']['bank_conflicts'] for k in kernels)} conflicts in main loops"
     )
+    return True
 
 
-def count_row(label: str, model: pipeline.Model, needed: int) -> str:
-    if (counts := model.verification.emulator_counts) is None:
-        return f"{label}: {model.verification.reason}"
-    spills = sum(kernel.spill_bytes or 0 for kernel in model.kernels)
-    return (
-        f"{label}: {counts.launches} launches, {spills} bytes spilled, "
-        f"{counts.flops / needed:.2f} times the needed arithmetic, "
-        f"{counts.global_read_bytes / 1e6:.0f} MB of global and "
-        f"{counts.shared_read_bytes / 1e9:.2f} GB of shared reads, {error_of(model)}"
-    )
-
-
-def error_of(model: pipeline.Model) -> str:
-    errors = [(o.max_abs_error or 0) / (o.scale or 1) for o in model.verification.outputs]
-    return f"error {max(errors):.1e} of scale" if errors else "not verified"
-
-
-def measure(path: Path) -> None:
-    print(path.name, flush=True)
-    ours, generic = (
-        pipeline.compile(path, target="cuda", device="emulator", opt_level=level)
-        for level in (3, 1)
-    )
-    needed = sum(kernel.flops_needed or 0 for kernel in ours.kernels) or 1
-    print(" ", count_row("cuda", ours, needed))
-    print(" ", count_row("cuda --opt-level 1", generic, needed))
-    if query_driver().gpus:
-        print(" ", speed_row("cuda", ours))
-
-
-def main() -> None:
+def main() -> int:
+    checks = {check.__name__: check for check in (accuracy, counts, spills, stock)}
     parser = argparse.ArgumentParser(description="Measure CUDA counts.")
-    parser.add_argument("models", nargs="*", type=Path, default=[EMBEDDED_MODEL])
-    for path in parser.parse_args().models:
-        measure(path)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--only", default=",".join(checks))
+    arguments, failed = parser.parse_args(), []
+    for name in arguments.models:
+        print(name, flush=True)
+        path = exported(name) if name in BENCHMARKS else Path(name)
+        failed += [f"{name} {c}" for c in arguments.only.split(",") if not checks[c](path)]
+        _built.cache_clear()
+    print(f"Beyond their limits: {', '.join(failed)}" if failed else "All within their limits.")
+    return int(bool(failed))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -15,6 +15,7 @@ from targets.cuda.candidates import candidates
 from targets.cuda.device import device_source
 from targets.cuda.driverless import enable_cuda_builds
 from targets.cuda.generic import schedule_generic, without_empty_launches
+from targets.cuda.launch import with_all_registers
 from targets.cuda.nvrtc import KernelResources, compile_fatbin, nvrtc_version
 from targets.cuda.spec import CudaSpec
 from targets.emitting import emit
@@ -60,6 +61,9 @@ class CudaBackend:
         source = CUDA_DEFINITIONS + device_source() * ("tvmp::" in source) + source
         emit(self._options.emit, "5-kernels.cu", lambda: source)
         fatbin = compile_fatbin(source, self._gpu.architectures)
+        spilling = [name for name, found in fatbin.resources.items() if found.spill_bytes]
+        if (freer := with_all_registers(source, spilling)) != source:
+            fatbin = compile_fatbin(freer, self._gpu.architectures)
         emit(self._options.emit, "6-kernels.ptx", lambda: fatbin.ptx)
         self._resources.update(fatbin.resources)
         return bytearray(fatbin.image)

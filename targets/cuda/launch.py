@@ -1,6 +1,7 @@
 """The grid and the block around a kernel's code."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -41,3 +42,10 @@ def assured_blocks(gpu: CudaSpec, threads: int, registers: int) -> int:
     room = gpu.registers_per_multiprocessor // (threads * (registers + REGISTER_MARGIN))
     # The smallest multiprocessor holds 1024 threads in 16 blocks.
     return max(min(room, 1024 // threads, 16), 1)
+
+
+def with_all_registers(source: str, kernels: Iterable[str]) -> str:
+    """CUDA source in which these kernels need leave no room for a second block."""
+    for name in kernels:
+        source = re.sub(rf"(__launch_bounds__\(\d+)(, \d+)?\) {name}\(", rf"\1, 1) {name}(", source)
+    return source

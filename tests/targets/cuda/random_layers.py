@@ -108,14 +108,18 @@ def attention(seed):
     layer.weights |= {name: np.array(value, np.float32) for name, value in constants.items()}
     score = pick("t = Add(s, mask)", "z = Less(mask, zero)  t = Where(z, low, s)", "t = Tanh(s)")
     weight = pick("p = Identity(e)", "nan = IsNaN(e)  p = Where(nan, zero, e)", "p = Mul(e, mask)")
-    body = f"d = MatMul(q, k)  s = Mul(d, scale)  {score}  e = Softmax(t)  {weight}  r = MatMul(p, v)"
+    body = (
+        f"d = MatMul(q, k)  s = Mul(d, scale)  {score}  e = Softmax(t)  {weight}  r = MatMul(p, v)"
+    )
     return layer.finish(body, 4, is_exact=False)
 
 
 def formula(seed):
     layer = _Layer(seed)
     pick = layer.pick
-    layer.input("x", layer.size("n", 1, 2), pick(3, 8, 12), *(layer.size(n, 2, 8, 36, 75) for n in "hw"))
+    layer.input(
+        "x", layer.size("n", 1, 2), pick(3, 8, 12), *(layer.size(n, 2, 8, 36, 75) for n in "hw")
+    )
     layer.weights["axes"] = np.array(pick([-1], [1], [2, 3], [1, 2, 3], [0, 1, 2, 3]))
     body = pick(
         f"r = Softmax <axis = {pick(-1, 1)}> (x)",

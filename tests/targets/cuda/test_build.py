@@ -4,6 +4,7 @@ import zipfile
 import pytest
 
 import pipeline
+from targets.cuda.launch import with_all_registers
 from targets.cuda.nvrtc import compile_fatbin
 from tests.models import parse_model
 
@@ -29,7 +30,7 @@ def test_the_library_holds_cubins_and_ptx_but_no_source(cuda_artifact):
     assert b"__global__" not in library
 
 
-def test_spills_are_reported():
+def test_spills_are_reported_and_can_be_traded_for_room():
     source = """extern "C" __global__ void __launch_bounds__(1024, 2) hungry(float* p) {
         float v[80];
         for (int i = 0; i < 80; i++) v[i] = p[i * 1024 + threadIdx.x];
@@ -38,6 +39,10 @@ def test_spills_are_reported():
     resources = compile_fatbin(source, (80,)).resources["hungry"]
     assert resources.registers == 32
     assert resources.spill_bytes > 0
+    freer = compile_fatbin(
+        with_all_registers(source.replace("1024, 2", "512, 4"), ["hungry"]), (80,)
+    )
+    assert freer.resources["hungry"].spill_bytes == 0
 
 
 def test_a_compiler_error_is_ours_and_is_quoted():
