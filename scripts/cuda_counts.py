@@ -12,6 +12,7 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from benchmark_models import BENCHMARKS, exported
@@ -94,10 +95,10 @@ def spills(path: Path) -> bool:
 def stock(path: Path) -> bool:
     artifact = artifact_of(_built(path, "a100", "fp32"))
     with scratch_folder() as folder, stored_reference(artifact) as reference:
-        np.savez(folder / "x.npz", **sample_inputs(artifact.manifest.inputs, reference, 0))
+        inputs: dict[str, Any] = next(sample_inputs(reference.model, artifact.manifest.inputs, 0))
+        np.savez(folder / "x.npz", **inputs)
         script = [sys.executable, Path(__file__).with_name("stock_tvm.py"), path, folder / "x.npz"]
-        command = [sys.executable, "-m", "targets.cuda.emulator", "--", *map(str, script)]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        done = subprocess.run([*map(str, script)], capture_output=True, text=True, check=False)
     if done.returncode:
         print(f"  stock TVM fails: {done.stderr.strip().splitlines()[-1][:200]}")
         return True

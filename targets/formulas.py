@@ -64,6 +64,12 @@ class Formula:
         return len(reads) == 1 and self.body.op == "cast" and self.body.operands[0] is reads[0]
 
     @property
+    def cast_from(self) -> str | None:
+        """The type of its input, if it only converts each element in its place."""
+        is_in_place = self.is_cast and self.reads[0].arguments[1:] == own_axes(self.shape)
+        return self.reads[0].dtype if is_in_place else None
+
+    @property
     def is_slow(self) -> bool:
         return any(term.op in SLOW_OPERATIONS for term in self.terms)
 

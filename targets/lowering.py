@@ -91,6 +91,8 @@ class _Lowering:
         return self._calls.symbols.shape(node.var) if node.op == "reshape" else None
 
     def _is_ours(self, node: Node) -> bool:
+        if self._precisions.is_free_cast(self._formulas.get(node)):
+            return any(map(self._is_ours, self._graph.users[node.var]))
         return node in self._fused or node in self._formulas or node.op == "reshape"
 
     def _read(self, read: Read, order: Order | None = None) -> tuple[relax.Expr, Stored]:

@@ -66,6 +66,19 @@ class Precisions:
     def stored_type(self, value: relax.Expr) -> str:
         return "float16" if value in self._halves else str(value.ty.dtype)
 
+    def is_free_cast(self, formula: Formula | None) -> bool:
+        """Whether it is one of the model's own casts, to or from a value that is kept in halves."""
+        if not formula or self._precision != "fp16" or not formula.cast_from:
+            return False
+        is_of_floats = {formula.cast_from, formula.dtype} == {"float16", "float32"}
+        return is_of_floats and self.stored_type(formula.inputs[0]) == "float16"
+
+    def _is_only_narrowed(self, var: relax.Var) -> bool:
+        casts = [self._formulas.get(user) for user in self._graph.users[var]]
+        return bool(casts) and all(
+            cast and cast.cast_from and cast.dtype == "float16" for cast in casts
+        )
+
     def _moved_from(self, node: Node) -> Sequence[relax.Expr]:
         """The inputs of a node that only moves elements."""
         formula = self._formulas.get(node)
@@ -105,7 +118,8 @@ class Precisions:
             ranges.note(node, formula, moved, is_layer=self._factors(node) is not None)
             if node.var in exact or str(getattr(node.var.ty, "dtype", "")) != "float32":
                 continue
-            if node.var in multiplied or (node.var in feeding and node.var in ranges.activations):
+            is_activation = node.var in feeding and node.var in ranges.activations
+            if node.var in multiplied or is_activation or self._is_only_narrowed(node.var):
                 halves.add(node.var)
                 ranges.activations.add(node.var)
             if formula and not formula.reduces and node.var in feeding:

@@ -99,6 +99,9 @@ class Values:
     def defer(self, var: relax.Var, formula: Formula) -> None:
         if formula.is_view and isinstance(source := self.of(formula.inputs[0]), Strided):
             return self.put(var, source.viewed(formula))
+        is_free = self.precisions.is_free_cast(formula)
+        if is_free and isinstance(source := self.of(formula.inputs[0]), Strided):
+            return self.put(var, source)
         waiting = [found for x in formula.inputs if isinstance(found := self.of(x), Deferred)]
         count = len(formula.terms) + sum(found.term_count for found in waiting)
         self.put(var, Deferred(formula, self._order_for(formula), count))

@@ -36,6 +36,7 @@ from targets.cuda.matrix.tiling import (
     ADDRESS_REGISTERS,
     FRAGMENT_COLUMNS,
     FRAGMENT_ROWS,
+    PADDING_WEIGHT,
     BlockShape,
 )
 from targets.cuda.spec import WARP, CudaSpec
@@ -122,7 +123,9 @@ class AttentionTiling:
         steps = ceil_div(nominal(task.key.extent), self.keys)
         # Fewer than four warps leave some of a multiprocessor's schedulers idle.
         busy = min(min(blocks, room) * self.warps / 4, 1)
-        return blocks * steps * (self.keys + 16) * (rows + FRAGMENT_ROWS) / busy
+        padded = count * rows * steps * self.keys / iterations((*task.batch, task.query, task.key))
+        cost = blocks * steps * (self.keys + 16) * (rows + FRAGMENT_ROWS) / busy
+        return cost * (1 + PADDING_WEIGHT * (padded - 1))
 
 
 def attention_candidates(task: AttentionTask, gpu: CudaSpec) -> Iterator[Candidate]:

@@ -32,7 +32,7 @@ SECTOR_BYTES = 32
 MEMORY_LATENCY, STEP_LATENCY = 600, 80
 ADDRESS_REGISTERS = 32
 # Padding also costs power, and the room of blocks that could have run beside this one.
-PADDING_WEIGHT = 0.5
+PADDING_WEIGHT = 1.0
 CANDIDATES = 24
 
 

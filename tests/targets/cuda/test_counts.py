@@ -13,12 +13,12 @@ from tests.targets.test_planning import ATTENTION, kinds
 
 def vision_network():
     return parse_model(
-        """g (float[1,3,64,64] x) => (y) {
+        """g (float[4,3,128,128] x) => (y) {
             a = Conv <pads = [3,3,3,3], strides = [2,2]> (x, stem)  r = Relu(a)
             p = MaxPool <kernel_shape = [3,3], pads = [1,1,1,1], strides = [2,2]> (r)
             b = Conv <pads = [1,1,1,1]> (p, w1)  s = Add(b, p)
             c = Conv(s, w2)
-            d = Conv <pads = [1,1,1,1], group = 128, strides = [2,2]> (c, w3)
+            d = Conv <pads = [1,1,1,1], group = 128, strides = [4,4]> (c, w3)
             e = Conv <pads = [1,1,1,1], strides = [2,2]> (d, w4)
             u = ConvTranspose <strides = [2,2]> (e, w5)
             m = GlobalAveragePool(u)  f = Flatten(m)  y = Gemm <transB = 1> (f, w6) }""",
