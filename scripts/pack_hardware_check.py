@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from hardware_check import palette
-from hardware_check.contents import INDEX, RUNTIME, TOLERANCES, Build, sample_member
+from hardware_check.contents import INDEX, PYTHON, RUNTIME, TOLERANCES, Build, sample_member
 from hardware_check.networks import NETWORKS, Network, calibrated_exponents, with_weights
 
 import pipeline
@@ -141,6 +141,7 @@ class Packer:
                 "Check --python, and that pip reaches its index."
             )
         self._add_files(folder, "**/*", RUNTIME)
+        self._archive.writestr(PYTHON, python)
 
     def add_programs(self, builds: Sequence[Build]) -> None:
         for pattern in ("pipeline/**/*", "lib/libtvm_runtime*", "lib/libcudart*", "licenses/**/*"):
@@ -195,6 +196,8 @@ def main(words: Sequence[str] | None = None) -> int:
     parser.add_argument("--models", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--python", default="3.12", help="the version on the GPU's machine")
     arguments = parser.parse_args(words)
+    if not re.fullmatch(r"3\.\d+", arguments.python):
+        parser.error("--python takes a version such as 3.12")
     try:
         builds = write_pack(arguments)
     except pipeline.PipelineError as error:

@@ -87,12 +87,11 @@ class Model:
         """
         destinations = self._no_destinations if out is None else self._checked_destinations(out)
         arrays = self._like_the_last(inputs)
-        if arrays is None or out:
+        if (arrays is None or out) and self._meets_gpu(inputs, destinations):
             check_names(self.inputs, inputs)
-            if any(map(tensors.is_on_gpu, (*inputs.values(), *destinations))):
-                values = [inputs[spec.name] for spec in self.inputs]
-                results = self._run_on_gpu(values, destinations, stay=False)
-                return dict(zip(self._output_names, results, strict=True))
+            values = [inputs[spec.name] for spec in self.inputs]
+            results = self._run_on_gpu(values, destinations, stay=False)
+            return dict(zip(self._output_names, results, strict=True))
         if arrays is None:
             arrays = self._checked(inputs)
         if self._draws:
@@ -159,6 +158,13 @@ class Model:
             if self._executor is None:
                 self._executor = self._bind(self._artifact, self._choice)
             return self._executor
+
+    def _meets_gpu(self, inputs: object, destinations: Sequence[Any]) -> bool:
+        """For a CPU, numpy is left to fetch inputs from a GPU, as it can JAX's and TensorFlow's."""
+        values = [*destinations]
+        if isinstance(inputs, Mapping) and self._artifact.manifest.target.kind == "cuda":
+            values += inputs.values()
+        return any(map(tensors.is_on_gpu, values))
 
     def _run_on_gpu(self, values: Sequence[Any], given: Sequence[Any], stay: bool) -> list[Any]:
         executor: Any = self._executor or self._bound()

@@ -22,7 +22,10 @@ def is_torch(value: Any) -> bool:
 def is_on_gpu(value: Any) -> bool:
     if is_torch(value):
         return bool(value.is_cuda)
-    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _CUDA
+    try:
+        return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _CUDA
+    except REFUSALS:  # Such as an array that is spread over several devices.
+        return False
 
 
 def plain(value: Any) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 INDEX = "builds.json"
+PYTHON = "python-version.txt"
 RUNTIME = "runtime"
 # The largest error allowed, as a fraction of an output's largest value.
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2}

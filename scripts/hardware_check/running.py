@@ -1,6 +1,6 @@
 """Check each of this pack's models on the GPU, and time it beside PyTorch.
 
-It exits with 1 if a result is wrong or a step fails, and with 3 if there is no GPU.
+It exits with 1 if a result is wrong or a step fails, and with 3 if the machine does not suit.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hardware_check.contents import RUNTIME, TOLERANCES, Build, read_builds
+from hardware_check.contents import PYTHON, RUNTIME, TOLERANCES, Build, read_builds
 
 _LOG_LINES_KEPT = 12
 _COLUMNS = {
@@ -155,6 +155,10 @@ def main() -> int:
     with zipfile.ZipFile(pack) as archive:
         builds = read_builds(archive)
         arguments = parse_arguments(builds)
+        wanted, running = archive.read(PYTHON).decode(), "{}.{}".format(*sys.version_info)
+        if wanted != running:
+            remedy = f"Run it with python{wanted}, or pack again with --python {running}."
+            _refuse(f"the pack is for Python {wanted}, and this is {running}.\n{remedy}", 3)
         try:
             arguments.output.mkdir(parents=True, exist_ok=True)
             # Not in the system's temporary folder, where libraries may be forbidden to load.

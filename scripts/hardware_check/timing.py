@@ -72,22 +72,29 @@ def pytorch(build: Build, inputs: Sequence[np.ndarray], device: str) -> Engine:
     return Engine(graph.replay, outputs, kept=(module, tensors))
 
 
-def _round_ms(engine: Engine) -> float:
+def _round_ms(engine: Engine) -> tuple[float, float]:
+    """A call's time on the GPU, and the time that the host takes to issue it."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
+    began = time.perf_counter()
     for _ in range(_CALLS_IN_A_ROUND):
         engine.run()
+    issuing = (time.perf_counter() - began) * 1e3
     end.record()
     end.synchronize()
-    return float(start.elapsed_time(end)) / _CALLS_IN_A_ROUND
+    return float(start.elapsed_time(end)) / _CALLS_IN_A_ROUND, issuing / _CALLS_IN_A_ROUND
 
 
 def medians_ms(engines: dict[str, Engine]) -> dict[str, float]:
-    """The engines take turns, so that the GPU's clock and heat are alike for all."""
+    """The engines take turns, so that the GPU's clock and heat are alike for all.
+
+    Each one's name starts the keys of its two times.
+    """
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         rounds = [[*map(_round_ms, engines.values())] for _ in range(1 + _ROUNDS)]
-    return dict(zip(engines, np.median(rounds[1:], axis=0).tolist(), strict=True))
+    keys = [name + kind for name in engines for kind in ("ms", "issue_ms")]
+    return dict(zip(keys, np.median(rounds[1:], axis=0).ravel().tolist(), strict=True))
 
 
 def wall_ms(run: Callable[[], object]) -> float:

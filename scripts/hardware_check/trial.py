@@ -65,17 +65,15 @@ class Trial:
         build, (inputs, expected) = self._build, self._samples[-1]
         self._found["pytorch"] = timing.versions()
         self._found["host_ms"] = timing.wall_ms(lambda: model(*inputs))
-        engines = {"ms": timing.ours(model, inputs, device)}
+        engines = {"": timing.ours(model, inputs, device)}
         with self._step("running PyTorch"):
-            engines["pytorch_ms"] = timing.pytorch(build, inputs, device)
+            engines["pytorch_"] = timing.pytorch(build, inputs, device)
         self._found |= timing.medians_ms(engines)
         # After hundreds of runs, so that a rare race has had its chance.
-        self._found["errors"]["from tensors"] = error_of(engines["ms"].results(), expected)
-        if "pytorch_ms" in engines:
+        self._found["errors"]["from tensors"] = error_of(engines[""].results(), expected)
+        if "pytorch_" in engines:
             self._found["speedup"] = self._found["pytorch_ms"] / self._found["ms"]
-            error = self._found["pytorch_error"] = error_of(
-                engines["pytorch_ms"].results(), expected
-            )
+            error = self._found["pytorch_error"] = error_of(engines["pytorch_"].results(), expected)
             # It rounds more often than we do. Far more than that, and it did other work.
             if error > 10 * TOLERANCES[build.precision]:
                 raise RuntimeError(f"PyTorch's own results are off by {error:.1e} of their scale")

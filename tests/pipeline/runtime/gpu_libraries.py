@@ -16,11 +16,17 @@ import tvm_ffi  # noqa: E402
 
 from pipeline.runtime.cuda import calls  # noqa: E402
 from pipeline.runtime.cuda.memory import DeviceMemory  # noqa: E402
+from pipeline.runtime.gpus import query_driver  # noqa: E402
 from pipeline.runtime.libraries import load_tvm_runtime  # noqa: E402
 
 
-def allocated(shape, dtype):
+def load_cuda():
+    query_driver()  # It brings the stand-in libcudart, before TVM would find NVIDIA's.
     load_tvm_runtime(cuda=True)
+
+
+def allocated(shape, dtype):
+    load_cuda()
     return DeviceMemory(0).empty(shape, str(dtype))
 
 
@@ -115,6 +121,6 @@ class Torch:
 
 @contextlib.contextmanager
 def stand_in_torch():
-    load_tvm_runtime(cuda=True)
+    load_cuda()
     with mock.patch.dict(sys.modules, torch=Torch()):
         yield sys.modules["torch"]

@@ -131,9 +131,27 @@ def test_torch_tensors_stay_on_a_real_gpu():
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of PyTorch")
-    outputs = views_model(target="cuda")(torch.tensor(X, device="cuda"), S)
-    assert all(output.is_cuda for output in outputs)
-    np.testing.assert_equal([output.cpu().numpy() for output in outputs], list(expected(X, S)))
+    model = views_model(target="cuda")
+    for factor, stream in enumerate([None, torch.cuda.Stream(), None, torch.cuda.Stream()]):
+        with torch.cuda.stream(stream):
+            outputs = model(torch.tensor(X, device="cuda") * factor, S)
+            assert all(output.is_cuda for output in outputs)
+            arrays = tuple(output.cpu().numpy() for output in outputs)
+        np.testing.assert_equal(arrays, expected(X * factor, S))
+
+
+def test_run_lets_numpy_fetch_an_input_from_a_gpu_for_the_cpu(negation):
+    class OnGpu:
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __array__(self, dtype=None, copy=None):
+            return X
+
+    np.testing.assert_array_equal(negation.run({"x": OnGpu()})["y"], -X)
+    for out, complaint in [({"y": OnGpu()}, "is on cuda:0"), (X, "out must be a dict")]:
+        with pytest.raises(pipeline.InputError, match=complaint):
+            negation(X, out=out)
 
 
 def call_with_device_memory(_progress, path):

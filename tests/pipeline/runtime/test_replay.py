@@ -287,6 +287,21 @@ def test_a_model_ends_its_work_and_frees_everything(built):
     on_emulator(drop_a_model_that_is_running, built("static"))
 
 
+def fill_the_gpu(_progress, path):
+    """There is room for the inputs, and for one shape's activations."""
+    model, captures = pipeline.load(path), []
+    for rows in (16384, 16384, 16384, 16000, 16384):
+        ((x, z),) = pairs(1, rows)
+        np.testing.assert_array_equal(model(x, z), chain(x, z))
+        captures.append(take_calls().captures)
+    return captures, model._bound().why_no_graph
+
+
+def test_graphs_give_way_when_memory_runs_out(built):
+    found = on_emulator(fill_the_gpu, built("dynamic"), memory_bytes=int(6.5 * 2**20))
+    assert found == ([0, 1, 0, 0, 0], "the GPU has no room for its buffers")
+
+
 def test_the_calls_are_declared_as_in_nvidias_header():
     header = cuda_file("include/cuda_runtime_api.h").read_text()
     library = cuda_file("lib/libcudart.so.13").read_bytes()
