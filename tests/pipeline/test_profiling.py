@@ -93,12 +93,25 @@ def test_the_emulator_counts_and_never_times(cuda_artifact):
     assert "emulator" in title and "spill bytes" in header and "ms" not in header.split()
 
 
+def test_tensor_cores_are_named_by_the_ptx_and_counted_by_the_emulator():
+    text = """g (float[64,64] x, float[64,64] w, float[9] u) => (float[64,64] y, float[9] v) {
+        [product] y = MatMul(x, w)  v = Exp(u) }"""
+    model = pipeline.compile(parse_model(text), target="cuda:sm_80", precision="fp16", verify=False)
+    profile = pipeline.profile(model, device="emulator")
+    (product,) = (kernel for kernel in profile.kernels if kernel.tensor_core)
+    assert "product" in product.nodes
+    assert product.flops_executed >= product.tensor_core_flops >= 2 * 64**3
+    assert sum(kernel.tensor_core_flops for kernel in profile.kernels) == product.tensor_core_flops
+    assert f"{product.tensor_core_flops:,} on tensor cores" in profile_report(profile)[-1]
+
+
 def time_as_on_a_gpu(progress, path):
     return profiling._timed(read_artifact(path), DeviceChoice(), [PICTURE], {}, BRIEFLY, progress)
 
 
 def assert_is_timed_without_a_peak(profile):
     assert all(k.ms > 0 and k.calls == 1 and k.fraction_of_peak is None for k in profile.kernels)
+    assert all(k.tensor_core is False and k.bank_conflicts is None for k in profile.kernels)
     header = profile_report(profile)[1]
     assert "ms" in header.split() and "registers" in header and "peak" not in header
 

@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import pickle
 
 import numpy as np
@@ -73,6 +74,18 @@ def test_a_model_too_large_to_emulate_is_reported_and_can_be_forced(monkeypatch,
     assert "too large to emulate" in model.verification.reason
     assert "--emulation-limit 0" in model.verification.reason
     assert pipeline.verify(model, device="emulator", emulation_limit=0).passed
+
+
+def test_a_tensor_core_build_is_expected_to_emulate_faster(monkeypatch):
+    def status(precision):
+        options = {"target": "cuda:sm_80", "precision": precision, "verify": False}
+        model = pipeline.compile(small_upscaler(), input_shapes={"x": (1, 1, 12, 10)}, **options)
+        flops = sum(kernel.flops_needed for kernel in model.kernels)
+        rate = flops / len(os.sched_getaffinity(0)) / 2000
+        monkeypatch.setattr(checking, "EMULATED_FLOPS_PER_CORE", rate)
+        return pipeline.verify(model, device="emulator", emulation_limit=1000).status
+
+    assert (status("fp32"), status("fp16")) == ("skipped", "passed")
 
 
 def test_an_emulation_that_overruns_is_stopped(cuda_artifact):

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "lanes.h"
 #include "launch.h"
 #include "race_detector.h"
 
@@ -70,6 +71,20 @@ class AccessChecker {
         Throw(thread, "shared memory race: no barrier between thread %d and this %s of byte %u",
               other, Verb(access), Offset(address) + at);
       }
+    }
+  }
+
+  // Of the lanes that read one address, two stand for the rest.
+  void SharedReads(u32 first_thread, const Row& addresses, u32 size, u32 lanes) {
+    while (lanes) {
+      const u32 first = FirstLane(lanes), address = addresses[first];
+      const u32 alike = lanes & LanesWhere([&](u32 lane) { return addresses[lane] == address; });
+      InSharedBounds(first, address, size, Access::kRead);
+      FreeOfRaces(first_thread + first, address, size, Access::kRead, nullptr);
+      if (const u32 others = alike & (alike - 1)) {
+        FreeOfRaces(first_thread + FirstLane(others), address, size, Access::kRead, nullptr);
+      }
+      lanes &= ~alike;
     }
   }
 

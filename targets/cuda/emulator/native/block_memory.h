@@ -65,7 +65,7 @@ class BlockMemory {
     Row rows;
     std::copy_n(staged.addresses, 32, rows);
     counts.shared_read += 128 * count;
-    CountBanks(rows, LaneRange(0, 8 * count), 16, traffic());
+    banks_.Count(rows, LaneRange(0, 8 * count), 16, traffic());
     for (u32 row = 0; row < 8 * count; row++) {
       if (checked_) {
         checker_.InSharedBounds(row, rows[row], 16, Access::kRead);
@@ -104,7 +104,7 @@ class BlockMemory {
     counts.shared_written += size * __builtin_popcount(lanes);
     const u32 reading = lanes & LanesWhere([&](u32 lane) { return taken[lane] != 0; });
     CountSectors(staged.addresses, reading, [&](u32 lane) { return taken[lane]; }, traffic().read);
-    CountBanks(targets, lanes, size, traffic());
+    banks_.Count(targets, lanes, size, traffic());
   }
 
   void CommitCopies(u32 lanes) {
@@ -148,20 +148,24 @@ class BlockMemory {
   u32 Thread(u32 lane) const { return warp * 32 + lane; }
   char* Pointer(u32 lane) const { return reinterpret_cast<char*>(staged.addresses[lane]); }
 
-  // The usual sizes are constants, which saves a call for each lane.
+  // Most copies are whole and of 16 bytes, and a constant size saves a call.
   static void Move(void* to, const void* from, u32 size) {
-    size == 4    ? memcpy(to, from, 4)
-    : size == 16 ? memcpy(to, from, 16)
-    : size == 8  ? memcpy(to, from, 8)
-    : size == 2  ? memcpy(to, from, 2)
-                 : memcpy(to, from, size);
+    size == 16 ? memcpy(to, from, 16) : memcpy(to, from, size);
   }
 
+  template <u32 kSize = 1>
   void Transfer(u32 size, u32 lanes, Access access) {
-    if (access == Access::kRead) {
-      ForLanes(lanes, [&](u32 lane) { Move(staged.data + lane * size, Pointer(lane), size); });
+    if constexpr (kSize < 32) {
+      if (size > kSize) return Transfer<2 * kSize>(size, lanes, access);
+    }
+    const auto staged_bytes = [&](u32 lane) { return staged.data + lane * kSize; };
+    if (access == Access::kRead && lanes == kAllLanes) {
+#pragma GCC unroll 8
+      for (u32 lane = 0; lane < 32; lane++) memcpy(staged_bytes(lane), Pointer(lane), kSize);
+    } else if (access == Access::kRead) {
+      ForLanes(lanes, [&](u32 lane) { memcpy(staged_bytes(lane), Pointer(lane), kSize); });
     } else if (access == Access::kWrite) {
-      ForLanes(lanes, [&](u32 lane) { Move(Pointer(lane), staged.data + lane * size, size); });
+      ForLanes(lanes, [&](u32 lane) { memcpy(Pointer(lane), staged_bytes(lane), kSize); });
     }
   }
 
@@ -173,8 +177,12 @@ class BlockMemory {
     }
     (access == Access::kRead ? counts.shared_read : counts.shared_written) +=
         size * __builtin_popcount(lanes);
-    CountBanks(addresses, lanes, size, traffic());
+    banks_.Count(addresses, lanes, size, traffic());
     if (!checked_) return Transfer(size, lanes, access);
+    if (access == Access::kRead) {
+      checker_.SharedReads(Thread(0), addresses, size, lanes);
+      return Transfer(size, lanes, access);
+    }
     ForLanes(lanes, [&](u32 lane) {
       checker_.InSharedBounds(lane, addresses[lane], size, access);
       checker_.FreeOfRaces(Thread(lane), addresses[lane], size, access, staged.data + lane * size);
@@ -208,6 +216,7 @@ class BlockMemory {
   const std::string poison_ = std::string(16, char(kUnwritten));
   bool checked_ = false;
   AccessChecker checker_;
+  BankCounter banks_;
   Reservation shared_, locals_;
   size_t frame_bytes_ = 0;
   std::vector<u32> slots_;

@@ -69,7 +69,6 @@ struct State {
   Scheduler scheduler;
   Handles<Event> events;
   Handles<Graph> graphs, executable_graphs;
-  std::map<const Function*, std::vector<size_t>> parameter_sizes;
   // A kernel's fault that no call has reported yet. Until one does, no work is done.
   std::string fault;
   std::map<std::string, u64> calls;
@@ -390,9 +389,6 @@ int cuModuleLoadData(Module** module, const char* image) {
   const std::lock_guard lock(state.mutex);
   if (const int status = CheckSafeForCaptures("loading a module")) return status;
   *module = new Module(std::move(kernels));
-  for (const auto& [name, function] : **module) {
-    state.parameter_sizes[&function] = ParameterSizes(ptx, name);
-  }
   return kSuccess;
 }
 
@@ -414,8 +410,7 @@ int cuFuncSetAttribute(Function* function, int attribute, int value) {
   if (attribute != kMaxDynamicShared)
     return Fail("function attribute " + std::to_string(attribute) + " is not emulated");
   const Kernel& kernel = *function->kernel;
-  const u64 fixed =
-      std::accumulate(kernel.shared_sizes.begin(), kernel.shared_sizes.end(), u64{0});
+  const u64 fixed = std::accumulate(kernel.shared_sizes.begin(), kernel.shared_sizes.end(), u64{0});
   if (value < 0 || fixed + value > settings.shared_opt_in()) return kInvalidValue;
   function->max_dynamic_shared = value;
   return kSuccess;
@@ -432,7 +427,7 @@ int cuLaunchKernelEx(const LaunchConfig* config, const Function* function, void*
         std::to_string(function->max_dynamic_shared));
   }
   return OnStream(config->stream, nullptr, [&](Stream& stream) {
-    FrozenArguments frozen(state.parameter_sizes.at(function), arguments);
+    FrozenArguments frozen(function->kernel->parameter_sizes, arguments);
     Operation operation;
     for (u64 address : frozen.Addresses()) {
       if (const u64 number = state.memory.NumberOf(stream.device, address))

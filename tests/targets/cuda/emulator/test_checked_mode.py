@@ -26,6 +26,8 @@ PLANTED = {
         FILLED + "float v = s[63 - t]; {} s[t] = v * 2; __syncthreads(); p[t] = s[t ^ 1];", "", "__syncthreads();", "race"),
     "write after write": (TILE + "s[t / 32] = {}; __syncthreads(); p[t] = s[t % 2];", "t", "t / 32", "race"),
     "within a warp": (TILE + "s[t] = p[t]; {} p[t] = s[t ^ 1];", "", "__syncwarp();", "race"),
+    "write after a broadcast": (
+        FILLED + "float v = s[t / 32]; {} if (t % 32 == 0) s[t / 32] = v + 1; __syncthreads(); p[t] = v + s[t];", "", "__syncwarp();", "race"),
     "a warp barrier across warps": (TILE + "s[t] = p[t]; {} p[t] = s[t ^ 32];", "__syncwarp();", "__syncthreads();", "race"),
     "neighbouring bytes": ("__shared__ char c[64]; c[t / {}] = t; __syncthreads(); p[t] = c[63 - t];", "2", "1", "race"),
     "a shuffle that half the warp skips": (
