@@ -35,6 +35,7 @@ from pipeline.runtime.devices import DeviceChoice
 from pipeline.runtime.gpus import choose_gpu, query_driver
 from pipeline.runtime.host import default_threads
 from pipeline.runtime.model import check_seed
+from pipeline.verification.comparison import mean_square_error
 from pipeline.verification.reference import stored_reference
 from pipeline.verification.sampling import Inputs, sample_inputs
 
@@ -86,7 +87,7 @@ def bench(
     if not 0 < seconds < math.inf:
         raise UsageError(f"cannot time for {seconds} seconds.\nGive a positive number.")
     gpu_index = _gpu_to_time(artifact, choice)
-    threads = choice.threads or default_threads()
+    threads, precision = choice.threads or default_threads(), artifact.manifest.precision
     references, page = listed_references(reference), report_path(report)
     loading = loading_options(
         references, model_code=model_code, model_args=model_args, signature=signature,
@@ -97,7 +98,7 @@ def bench(
     with contextlib.ExitStack() as stack:
         graph, specs = stack.enter_context(stored_reference(artifact)), artifact.manifest.inputs
         feeds = resolve_examples(specs, inputs) or next(sample_inputs(graph.model, specs, seed))
-        setting = Setting(graph, feeds, inputs is not None, threads, gpu_index, loading)
+        setting = Setting(graph, feeds, inputs is not None, threads, gpu_index, loading, precision)
         path = graph.folder / "model.tvmp"
         write_artifact(dataclasses.replace(artifact, source=None), path)
         engines = [stack.enter_context(our_engine(path, device, setting))]
@@ -138,13 +139,9 @@ def _side_by_side(
 
 
 def _mse(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float | None:
-    total = 0.0
-    for a, b in zip(found, expected, strict=True):
-        if a.shape != b.shape:
-            return None
-        differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
-        with np.errstate(all="ignore"):
-            total += float(np.square(a[differs].astype(np.float64) - b[differs]).sum())
+    total = sum(
+        mean_square_error(a, b) * max(1, b.size) for a, b in zip(found, expected, strict=True)
+    )
     return total / max(1, sum(b.size for b in expected)) if math.isfinite(total) else None
 
 

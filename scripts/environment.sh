@@ -35,12 +35,29 @@ ensure_compiler() {
   if [ -n "${CXX:-}" ] || command -v c++ >/dev/null || command -v g++ >/dev/null ||
     command -v clang++ >/dev/null; then
     return
-  elif [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
-    echo "Installing g++..." >&2
-    apt-get update -qq >&2 && apt-get install -qq --yes g++ >&2
+  elif can_install_packages; then
+    install_package g++
   else
     fail "no C++ compiler was found. Install one: apt install g++, or dnf install gcc-c++"
   fi
+}
+
+# The tests of the report and of Netron need it, and are skipped without it.
+ensure_browser() {
+  if command -v chromium >/dev/null || command -v chromium-browser >/dev/null; then
+    return
+  fi
+  can_install_packages && install_package --no-install-recommends chromium fonts-dejavu-core ||
+    echo "warning: Chromium is not installed, so the tests in a browser will be skipped." >&2
+}
+
+can_install_packages() {
+  [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null
+}
+
+install_package() {
+  echo "Running apt-get install $*" >&2
+  apt-get update -qq >&2 && DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes "$@" >&2
 }
 
 fail() {

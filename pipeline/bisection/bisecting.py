@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,9 @@ from frontends.storage import StoredModel
 from pipeline.bisection.finding import Cause, Finding, Stage
 from pipeline.bisection.in_builds import BuildSearch
 from pipeline.bisection.in_graphs import find_in_export, find_in_normalisation
-from pipeline.bisection.parts import Dissected
+from pipeline.bisection.in_precision import PrecisionSearch
 from pipeline.bisection.trials import MODEL_FILE, Builder
+from pipeline.build_options import build_options, check_kept_nodes
 from pipeline.data.input_files import resolve_examples
 from pipeline.defaults import EMULATION_LIMIT_SECONDS
 from pipeline.errors import UsageError, VerificationError
@@ -31,6 +33,7 @@ from pipeline.runtime.devices import DeviceChoice
 from pipeline.runtime.model import artifact_of
 from pipeline.runtime.verdict import Verification
 from pipeline.scratch import scratch_folder
+from pipeline.tuning.records import RecordFiles
 from pipeline.verification.checking import (
     CheckOptions,
     Sample,
@@ -39,9 +42,12 @@ from pipeline.verification.checking import (
     load_definitions,
 )
 from pipeline.verification.export_check import Original, check_graph
+from pipeline.verification.halves import Halves
+from pipeline.verification.parts import Dissected
 from pipeline.verification.reference import Reference, ReferenceFailure, stored_reference
 from pipeline.verification.sampling import Inputs
 from pipeline.verification.verifying import numpy_definitions
+from targets.products import BuildOptions
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class Bisection:
     """`stage` is None if nothing differs. `verification` is the last comparison of the whole model.
 
     `reproducer` is an ONNX file, with its inputs and right outputs beside it. `commands` run it.
+    `keep_fp32` is a list for `compile`, with which a build of the whole model has passed.
     """
 
     verification: Verification
@@ -60,6 +67,7 @@ class Bisection:
     notes: tuple[str, ...] = ()
     reproducer: Path | None = None
     commands: tuple[str, ...] = ()
+    keep_fp32: tuple[str, ...] = ()
 
 
 def bisect(
@@ -67,8 +75,11 @@ def bisect(
     *,
     output: str | os.PathLike[str] | None = None,
     target: str | None = None,
+    precision: str | None = None,
+    keep_fp32: Sequence[str] | None = None,
     opt_level: int | None = None,
     winograd: bool = True,
+    records: RecordFiles = None,
     example_inputs: Any = None,
     custom_ops: CustomOps | None = None,
     atol: float | None = None,
@@ -90,17 +101,27 @@ def bisect(
     folder = None if output is None else Path(output)
     if folder and folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file.\nName a folder for the reproducer.")
-    recorded = artifact.manifest.options if artifact else {"opt_level": 3, "winograd": True}
+    recorded = artifact.manifest.options if artifact else {}
+    target = target or (artifact.manifest.target.name if artifact else "auto")
+    if target == "auto" and options.choice.kind != "auto":
+        target = "cpu" if options.choice.kind == "cpu" else "cuda"
+    built = build_options(
+        target,
+        options.choice.index,
+        precision or recorded.get("precision", "fp32"),
+        recorded.get("keep_fp32", ()) if keep_fp32 is None else keep_fp32,
+        recorded.get("opt_level", 3) if opt_level is None else opt_level,
+        winograd and bool(recorded.get("winograd", True)),
+    )
     builder = Builder(
-        target or (artifact.manifest.target.name if artifact else "auto"),
-        recorded["opt_level"] if opt_level is None else opt_level,
-        winograd and bool(recorded["winograd"]),
-        device, threads, seed, custom_ops,
+        target, built.opt_level, built.winograd, device, threads, seed, custom_ops,
+        precision=built.precision, keep_fp32=built.keep_fp32, records=records,
     )  # fmt: skip
-    search = _Search(builder, options, folder, progress or silent)
+    search = _Search(builder, built, options, folder, progress or silent)
     if artifact:
         examples = resolve_examples(artifact.manifest.inputs, example_inputs)
         with stored_reference(artifact) as graph:
+            check_kept_nodes(built, graph.model)
             definitions = numpy_definitions(graph, load_definitions(custom_ops))
             return search.in_build(graph, definitions, examples, artifact)
     with scratch_folder() as scratch:
@@ -109,8 +130,18 @@ def bisect(
 
 
 @dataclass(frozen=True)
+class _Checked:
+    """`sample` is the first comparison that failed."""
+
+    artifact: Artifact
+    result: Verification
+    sample: Sample | None
+
+
+@dataclass(frozen=True)
 class _Search:
     builder: Builder
+    built: BuildOptions
     options: CheckOptions
     folder: Path | None
     progress: Progress
@@ -124,6 +155,7 @@ class _Search:
             prepared, has_failed = prepared_in("checked", self.options), False
         except VerificationError:
             prepared, has_failed = prepared_in("unchecked", None), True
+        check_kept_nodes(self.built, prepared.reference.model)
         # First, because the export is compared with the framework after it has been normalised.
         found = self._in_normalisation(prepared, scratch, source_options.get("opset"))
         if not found and has_failed:
@@ -162,7 +194,8 @@ class _Search:
             finding = find_in_normalisation(
                 Dissected(written, {}, sample.inputs), normalised, self.options
             )
-        return self._result(result, finding, dataclasses.replace(self.builder, opset=opset))
+        builder = dataclasses.replace(self.builder.in_fp32(), opset=opset)
+        return self._result(result, finding, builder)
 
     def _in_export(self, prepared: Prepared) -> Bisection | None:
         if (exported := prepared.exported).run is None:
@@ -180,7 +213,8 @@ class _Search:
         pairs = zip(sample.outputs, sample.expected, strict=True)
         failed = {output.name: array for output, array in pairs if not output.passed}
         whole = Dissected(prepared.reference, prepared.definitions, sample.inputs)
-        return self._result(result, find_in_export(whole, failed, made, self.options), self.builder)
+        finding = find_in_export(whole, failed, made, self.options)
+        return self._result(result, finding, self.builder.in_fp32())
 
     def in_build(
         self,
@@ -189,23 +223,31 @@ class _Search:
         examples: Inputs | None,
         given: Artifact | None = None,
     ) -> Bisection:
-        def check(artifact: Artifact) -> tuple[Verification, Sample | None]:
+        def check(artifact: Artifact) -> _Checked:
             samples: list[Sample] = []
             try:
-                return check_artifact(
+                # Even in fp32: an error below this tolerance is not the one being looked for.
+                result = check_artifact(
                     artifact, graph, definitions, examples, self.options, self.progress,
-                    observe=samples.append,
-                ), None  # fmt: skip
+                    observe=samples.append, judged_as=self.builder.precision,
+                )  # fmt: skip
             except VerificationError as failure:
-                return failure.verification, _first_failed(samples)
+                result = failure.verification
+            return _Checked(artifact, result, _first_failed(samples))
 
-        stored = check(given)[0] if given else None
+        def built_by(builder: Builder, how: str = "") -> _Checked:
+            self.progress(f"building the whole model{how}")
+            return check(artifact_of(builder.build(graph)))
+
+        # Another precision is a question about another build.
+        own = given and (given.manifest.precision, given.manifest.keep_fp32)
+        is_asked = own == (self.builder.precision, self.builder.keep_fp32)
+        stored = check(given).result if given and is_asked else None
         if stored and stored.status != "failed":
             return Bisection(stored)
-        self.progress("building the whole model")
-        artifact = artifact_of(self.builder.build(graph))
-        result, sample = check(artifact)
-        if sample is None:
+        failed = built_by(self.builder)
+        result = failed.result
+        if failed.sample is None:
             note = "A new build of its graph does not fail, so the fault is in this file alone."
             return (
                 Bisection(stored, "artifact", cause="fault", notes=(note,))
@@ -213,16 +255,26 @@ class _Search:
                 else Bisection(result)
             )
         device = str(result.device) if self.builder.device == "auto" else self.builder.device
-        builder = dataclasses.replace(self.builder, device=device)
+        builder, sample = dataclasses.replace(self.builder, device=device), failed.sample
+        if (
+            builder.precision != "fp32"
+            and (exact := built_by(builder.in_fp32(), " in fp32")).sample
+        ):
+            builder, failed, sample = builder.in_fp32(), exact, exact.sample
         whole = Dissected(graph, definitions, sample.inputs)
         if not whole.steps:
             return self._result(
                 result, Finding("import", ("No node computes the outputs.",)), builder
             )
-        finding = BuildSearch(whole, sample, builder, self.options, self.progress).find()
+        if builder.precision == "fp32":
+            finding = BuildSearch(whole, sample, builder, self.options, self.progress).find()
+        else:
+            halves = Halves(whole, failed.artifact.manifest)
+            search = PrecisionSearch(whole, sample, builder, self.options, self.progress, halves)
+            finding = search.with_remedy(search.find(), lambda *a: built_by(*a).result.passed)
         found = self._result(result, finding, builder)
-        kernels = tuple(k.name for k in artifact.manifest.kernels if found.node in k.nodes)
-        return dataclasses.replace(found, kernels=kernels)
+        kernels = tuple(k.name for k in failed.artifact.manifest.kernels if found.node in k.nodes)
+        return dataclasses.replace(found, kernels=kernels, keep_fp32=finding.keep_fp32)
 
     def _result(self, verification: Verification, finding: Finding, builder: Builder) -> Bisection:
         node = finding.node

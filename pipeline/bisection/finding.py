@@ -8,8 +8,8 @@ import onnx
 from pipeline.bisection.trials import Case
 from pipeline.runtime.verdict import OutputComparison
 
-Stage = Literal["export", "normalisation", "import", "kernel", "artifact"]
-Cause = Literal["fault", "rounding"]
+Stage = Literal["export", "normalisation", "import", "precision", "kernel", "artifact"]
+Cause = Literal["fault", "rounding", "overflow", "underflow", "cancellation"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Finding:
     node: onnx.NodeProto | None = None
     case: Case | None = None
     cause: Cause = "fault"
+    keep_fp32: tuple[str, ...] = ()
 
 
 def described(output: OutputComparison) -> str:

@@ -8,19 +8,20 @@ does not reach the outputs is thus never blamed.
 
 import bisect
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx
 
 from pipeline.bisection.finding import Cause, Finding, described
-from pipeline.bisection.parts import Arrays, Dissected
 from pipeline.bisection.trials import Builder, Case
 from pipeline.progress import Progress
 from pipeline.runtime.verdict import OutputComparison
 from pipeline.verification.checking import CheckOptions, Sample
 from pipeline.verification.comparison import Tolerance, compare_output, default_fraction
+from pipeline.verification.parts import Arrays, Dissected
 from pipeline.verification.reference import ReferenceFailure
+from pipeline.verification.ties import allow_for_ties
 
 # One node's rounding is within this share of what verification allows a whole model.
 _ROUNDING_SHARE = 0.5
@@ -44,7 +45,8 @@ class BuildSearch:
         progress: Progress,
     ) -> None:
         self._whole, self._builder, self._options = whole, builder, options
-        self._progress, self._fraction = progress, default_fraction(whole.graph.model)
+        self._progress = progress
+        self._fraction = default_fraction(whole.graph.model, builder.precision)
         self._real = dict(zip(whole.outputs, sample.ours, strict=True))
         self._failed = {
             output.name: Tolerance(self._fraction, output.atol, output.rtol)
@@ -55,19 +57,14 @@ class BuildSearch:
         self._ours_after = functools.cache(self._run_first)
 
     def find(self) -> Finding:
-        whole, total = self._whole, len(self._whole.steps)
-        cuts = [n for n in range(total + 1) if {*whole.crossing(n)} <= whole.values.keys()]
-        position = bisect.bisect_left(cuts, True, 1, len(cuts) - 1, key=self._fails_after)
-        before, after = cuts[position - 1], cuts[position]
+        whole, (before, after) = self._whole, self._cut()
         errors = self._own_errors(before, after)
         wrong = [error for error in errors if not error.passed]
         is_rounding = not wrong or self._is_magnified_rounding(wrong, before)
         names = [error.name for error in wrong]
         node = next((n for n in whole.steps if {*n.output} & {*names}), whole.steps[after - 1])
 
-        self._progress("making a reproducer")
-        cases = self._cases([] if is_rounding else names, before)
-        case = next(filter(self._builder.fails, cases), None) or self._to_outputs({})
+        case = self._failing(self._cases([] if is_rounding else names, before))
         level = self._builder.lowest_failing_level(case)
         own = wrong or [error for error in errors if error.name in node.output]
         notes = [
@@ -76,14 +73,30 @@ class BuildSearch:
             "tolerance. Try real --inputs, or a wider --atol."
             if is_rounding
             else "That is more than rounding explains.",
-            "Confirmed on the build that failed: this error, carried on by onnxruntime, gives that "
-            "build's outputs."
-            if self._agrees_after(after, self._real)
-            else "This error alone makes the outputs fail. Later nodes add errors of their own.",
+            self._confirmation(after),
             _LEVEL_NOTES[level],
         ]
         cause: Cause = "rounding" if is_rounding else "fault"
         return Finding("kernel" if level else "import", tuple(notes), node, case, cause)
+
+    def _cut(self) -> tuple[int, int]:
+        """How many nodes of ours leave the outputs right, and how many make them fail."""
+        whole, total = self._whole, len(self._whole.steps)
+        cuts = [n for n in range(total + 1) if {*whole.crossing(n)} <= whole.values.keys()]
+        position = bisect.bisect_left(cuts, True, 1, len(cuts) - 1, key=self._fails_after)
+        return cuts[position - 1], cuts[position]
+
+    def _confirmation(self, after: int) -> str:
+        if self._agrees_after(after, self._real):
+            return (
+                "Confirmed on the build that failed: this error, carried on by onnxruntime, gives "
+                "that build's outputs."
+            )
+        return "This error alone makes the outputs fail. Later nodes add errors of their own."
+
+    def _failing(self, cases: Iterable[Case]) -> Case:
+        self._progress("making a reproducer")
+        return next(filter(self._builder.fails, cases), None) or self._to_outputs({})
 
     def _run_first(self, count: int) -> Arrays:
         whole = self._whole
@@ -101,10 +114,14 @@ class BuildSearch:
             carried = self._whole.evaluate([*self._failed], ours)
         except ReferenceFailure:  # A wrong shape or index.
             return False
-        return all(
-            compare_output(name, carried[name], wanted[name], tolerance).passed
-            for name, tolerance in self._failed.items()
-        )
+        return all(self._agree(name, carried[name], wanted[name]) for name in self._failed)
+
+    def _agree(self, name: str, found: np.ndarray, wanted: np.ndarray) -> bool:
+        output = compare_output(name, found, wanted, self._failed[name])
+        if self._builder.precision != "fp32":
+            tolerance = Tolerance(self._fraction, self._options.atol)
+            output = allow_for_ties(self._whole, output, found, wanted, tolerance)
+        return output.passed
 
     def _fails_after(self, count: int) -> bool:
         return not self._agrees_after(count, self._expected)

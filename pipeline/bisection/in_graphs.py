@@ -8,10 +8,10 @@ import onnx
 
 from frontends.traversal import names_read
 from pipeline.bisection.finding import Finding, described
-from pipeline.bisection.parts import Arrays, Dissected
 from pipeline.bisection.trials import Case
 from pipeline.verification.checking import CheckOptions
 from pipeline.verification.comparison import Tolerance, compare_output, default_fraction
+from pipeline.verification.parts import Arrays, Dissected
 from pipeline.verification.reference import ReferenceFailure
 
 # How many of the graph's tensors, and of the framework's, are tried as each other's counterparts.

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from frontends.storage import StoredModel
-from pipeline.bisection.parts import Arrays
+from frontends.traversal import all_nodes
 from pipeline.compiling import compile
 from pipeline.errors import ModelError, VerificationError
 from pipeline.onnx_output import write_onnx
 from pipeline.runtime.array_files import write_npz
 from pipeline.runtime.files import replacing
 from pipeline.runtime.model import Model
+from pipeline.tuning.records import RecordFiles
+from pipeline.verification.parts import Arrays
 from pipeline.verification.verifying import verify
 
 MODEL_FILE = "reproducer.onnx"
@@ -44,11 +46,22 @@ class Builder:
     seed: int
     custom_ops: Any = None
     opset: int | None = None
+    precision: str = "fp32"
+    keep_fp32: tuple[str, ...] = ()
+    records: RecordFiles = None
 
     def build(self, graph: StoredModel) -> Model:
         # Beside its weights, so that they need not be loaded.
         (path := graph.folder / "part.onnx").write_bytes(graph.model.SerializeToString())
-        return compile(path, frontend="onnx", verify=False, **vars(self))
+        options: dict[str, Any] = vars(self) | {"keep_fp32": self._kept_in(graph)}
+        return compile(path, frontend="onnx", verify=False, **options)
+
+    def _kept_in(self, part: StoredModel) -> list[str]:
+        names = {node.name for node in all_nodes(part.model.graph)}
+        return [name for name in self.keep_fp32 if name in names]
+
+    def in_fp32(self) -> "Builder":
+        return dataclasses.replace(self, precision="fp32", keep_fp32=())
 
     def fails(self, case: Case) -> bool:
         """Does what the commands of `write` do."""
@@ -81,8 +94,11 @@ class Builder:
         is_file = isinstance(self.custom_ops, str | os.PathLike)
         building = {
             "target": self.target,
+            "precision": None if self.precision == "fp32" else self.precision,
+            "keep_fp32": self._kept_in(case.graph),
             "opt_level": self.opt_level,
             "no_winograd": not self.winograd,
+            "records": self.records,
             "opset": self.opset,
             "custom_ops": self.custom_ops if is_file else None,
             "no_verify": True,

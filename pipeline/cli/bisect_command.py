@@ -38,10 +38,11 @@ def bisect_command(
     custom_ops: flags.CustomOps = None,
     opset: flags.Opset = None,
     no_constant_folding: flags.NoConstantFolding = False,
-    opt_level: Annotated[
-        int | None, Option(metavar="0..3", help="Default: an artifact's own, or 3.")
-    ] = None,
+    precision: flags.OwnPrecision = None,
+    keep_fp32: flags.KeepFp32 = None,
+    opt_level: flags.OwnOptLevel = None,
     no_winograd: flags.NoWinograd = False,
+    records: flags.Records = None,
     inputs: flags.Inputs = None,
     scale: flags.Scale = None,
     mean: flags.Mean = "0",
@@ -58,23 +59,26 @@ def bisect_command(
     """Find the stage and the node at which the outputs go wrong."""
     from pipeline.bisection.trials import MODEL_FILE
 
+    given = dict(locals())
     output = output or Path(f"{Path(source).resolve().stem}-bisect")
     check_destination(output / MODEL_FILE, Path(source))
     with console.showing_progress() as progress:
         found = pipeline.bisect(
             source, output=output, target=target, opt_level=opt_level, winograd=not no_winograd,
+            precision=precision, keep_fp32=keep_fp32 or None, records=records or None,
             emulation_limit=emulation_limit, device=device, threads=threads, progress=progress,
-            **source_options(locals()),
+            **source_options(given),
         )  # fmt: skip
+    remedy = _compile_line(source, given, found.keep_fp32) if found.keep_fp32 else None
     if as_json:
-        console.print_json(found)
+        console.print_json({**vars(found), "compile_command": remedy})
     else:
-        console.print_lines(bisection_report(found))
+        console.print_lines(bisection_report(found, remedy))
     if found.stage:
         raise typer.Exit(VerificationError.exit_code)
 
 
-def bisection_report(found: "Bisection") -> list[str]:
+def bisection_report(found: "Bisection", remedy: str | None) -> list[str]:
     from pipeline.cli.reports import verification_report
 
     lines = verification_report(found.verification)
@@ -87,6 +91,9 @@ def bisection_report(found: "Bisection") -> list[str]:
     if found.reproducer:
         lines.append(f"Wrote {found.reproducer}, its inputs and its right outputs. To see it fail:")
         lines += (f"  {command}" for command in found.commands)
+    if remedy:
+        count = f"{len(found.keep_fp32)} node{'s' * (len(found.keep_fp32) > 1)}"
+        lines += [f"With {count} in fp32, the whole model passes. To build it:", f"  {remedy}"]
     return lines
 
 
@@ -94,8 +101,21 @@ def bisect_line(source: object, given: dict[str, Any]) -> str:
     """The command that looks into a failure of the command whose parameters were `given`."""
     from pipeline.bisection.trials import command_line
 
-    defaults = {n: p.default for n, p in inspect.signature(bisect_command).parameters.items()}
-    defaults |= {"target": "auto", "opt_level": 3}
-    shared = defaults.keys() - {"source", "output", "as_json", "debug"}
-    changed = {n: value for n, value in given.items() if n in shared and value != defaults[n]}
+    changed = _changed(given, target="auto", precision="fp32", opt_level=3)
     return command_line("bisect", source, changed)
+
+
+def _compile_line(source: str, given: dict[str, Any], kept: tuple[str, ...]) -> str:
+    from pipeline.bisection.trials import command_line
+    from pipeline.inspection.describing import names_artifact
+
+    command = "rebuild" if names_artifact(source) else "compile"
+    return command_line(command, source, _changed(given | {"keep_fp32": kept}))
+
+
+def _changed(given: dict[str, Any], **other_defaults: Any) -> dict[str, Any]:
+    """The flags of `bisect` among `given` that differ from their defaults."""
+    defaults = {n: p.default for n, p in inspect.signature(bisect_command).parameters.items()}
+    defaults |= other_defaults
+    shared = (defaults.keys() & given.keys()) - {"source", "output", "as_json", "debug"}
+    return {n: given[n] for n in defaults if n in shared and given[n] != defaults[n]}

@@ -35,6 +35,7 @@ def run_command(
     debug: flags.Debug = False,
 ) -> None:
     """Run an artifact on arrays or a picture."""
+    from pipeline.cli.overflow_warning import warn_of_overflow
     from pipeline.data.output_files import check_output_path, write_outputs
     from pipeline.data.pictures import Normalization
 
@@ -52,6 +53,7 @@ def run_command(
     with console.showing_progress() as progress:
         progress(f"running on {model.device}")
         results = model.run(arrays)
+    warn_of_overflow(model, arrays, results)
     if output:
         normalization = files.normalization if files else Normalization()
         write_outputs(

@@ -39,6 +39,10 @@ def rebuild_command(
     target: Annotated[
         str | None, Option(metavar="TARGET", help="As for compile. Default: the artifact's own.")
     ] = None,
+    precision: flags.OwnPrecision = None,
+    keep_fp32: flags.KeepFp32 = None,
+    opt_level: flags.OwnOptLevel = None,
+    no_winograd: flags.NoWinograd = False,
     custom_ops: flags.CustomOps = None,
     records: flags.Records = None,
     no_verify: flags.NoVerify = False,
@@ -58,9 +62,14 @@ def rebuild_command(
     """Compile an artifact again from the ONNX inside it."""
     from pipeline.cli.reports import build_report
 
+    changed = {
+        "target": target, "precision": precision, "keep_fp32": keep_fp32 or None,
+        "opt_level": opt_level, "winograd": False if no_winograd else None,
+    }  # fmt: skip
+    changed = {name: value for name, value in changed.items() if value is not None}
     with reporting_mismatch(as_json, None), console.showing_progress() as progress:
         model = pipeline.rebuild(
-            artifact, **({"target": target} if target else {}), custom_ops=custom_ops,
+            artifact, **changed, custom_ops=custom_ops,
             verify=not no_verify, example_inputs=input_files(inputs, scale, mean, std), atol=atol,
             rtol=rtol, seed=seed, emulation_limit=emulation_limit, device=device, threads=threads,
             records=records or None, progress=progress,

@@ -111,6 +111,12 @@ OptLevel = Annotated[
         help="0: TVM's generic code. 1: fused and threaded. 2: our kernels. 3: Winograd too.",
     ),
 ]
+OwnPrecision = Annotated[
+    str | None, Option(metavar="fp32|tf32|fp16", help="Default: an artifact's own, or fp32.")
+]
+OwnOptLevel = Annotated[
+    int | None, Option(metavar="0..3", help="Default: an artifact's own, or 3.")
+]
 NoWinograd = Annotated[bool, Option("--no-winograd", help="Use only direct convolution.")]
 NoVerify = Annotated[bool, Option("--no-verify", help="Do not compare any outputs.")]
 Emit = Annotated[Path | None, Option(metavar="DIR", help="Write each stage's form here.")]

@@ -96,11 +96,14 @@ def inspect(source: Any, *, progress: Progress | None = None, **source_options: 
         return _of_source(prepared, progress)
 
 
+def names_artifact(source: Any) -> bool:
+    is_path = isinstance(source, str | os.PathLike)
+    return is_path and (Path(source).suffix == ".tvmp" or holds_artifact(Path(source)))
+
+
 def compiled_already(source: Any, source_options: dict[str, Any]) -> Artifact | None:
     """The artifact, if that is what `source` is. Options for reading a source do not suit one."""
-    is_path = isinstance(source, str | os.PathLike)
-    is_file = is_path and (Path(source).suffix == ".tvmp" or holds_artifact(Path(source)))
-    if not (is_file or isinstance(source, Model)):
+    if not (names_artifact(source) or isinstance(source, Model)):
         return None
     for name, value in source_options.items():
         if (not value) if name == "constant_folding" else value:

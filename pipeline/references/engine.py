@@ -20,8 +20,8 @@ class Setting:
     threads: int
     gpu: int | None
     loading: Mapping[str, Any] = field(default_factory=dict)
-    # onnxruntime's default on a GPU. It rounds by more than a verification allows.
-    tf32: bool = True
+    # For a reference on a GPU: the build's own in a timing, and fp32 in a verification.
+    precision: str = "fp32"
 
     @property
     def output_names(self) -> list[str]:

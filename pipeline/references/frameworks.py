@@ -16,6 +16,7 @@ from frontends.protocol import Exported, ExportRequest
 from pipeline.errors import PipelineError, UsageError
 from pipeline.references.backend_host import repeat_for
 from pipeline.references.engine import Engine, Setting
+from pipeline.references.torch_precision import torch_in
 from pipeline.scratch import scratch_folder
 from pipeline.verification.reference import ReferenceFailure
 from pipeline.verification.sampling import Inputs
@@ -45,9 +46,17 @@ def framework_engine(source: Any, setting: Setting) -> Iterator[Engine]:
             # Copies, because a model may write to its input.
             return {name: arrays[i].copy() for name, i in zip(names, inputs, strict=True)}
 
+        device = exported.device or ""
+        is_torch_on_gpu = exported.framework.startswith("PyTorch") and device.startswith("cuda")
+
+        def in_precision() -> contextlib.AbstractContextManager[None]:
+            return (
+                torch_in(setting.precision, device) if is_torch_on_gpu else contextlib.nullcontext()
+            )
+
         def run(given: Inputs) -> list[np.ndarray]:
             try:
-                with quietly():
+                with quietly(), in_precision():
                     results = original(renamed(given))
             except Exception as error:  # Not every size suits every model.
                 problem = f"{exported.framework} cannot run the model: {reason_of(error)}"
@@ -59,11 +68,12 @@ def framework_engine(source: Any, setting: Setting) -> Iterator[Engine]:
             if exported.timing is None:
                 with quietly():
                     return repeat_for(lambda: original(feeds), seconds)
-            with quietly(), exported.timing(setting.threads) as bare:
+            with quietly(), in_precision(), exported.timing(setting.threads) as bare:
                 return repeat_for(lambda: bare(feeds), seconds)
 
         threads = setting.threads if exported.timing else None
-        yield Engine(exported.framework, run, time, exported.device, threads)
+        note = f"in {setting.precision}" if is_torch_on_gpu else None
+        yield Engine(exported.framework, run, time, exported.device, threads, note)
 
 
 def _exported(source: Any, setting: Setting, folder: Path) -> Exported:

@@ -45,7 +45,8 @@ def our_engine(
 def onnxruntime_engine(
     name: str, gpu: int | None, setting: Setting
 ) -> contextlib.AbstractContextManager[Engine]:
-    return _hosted(name, setting, "start_onnxruntime", setting.graph, gpu, setting.tf32)
+    tf32 = setting.precision != "fp32"  # It has no fp16 mode for a float32 graph.
+    return _hosted(name, setting, "start_onnxruntime", setting.graph, gpu, tf32)
 
 
 def nodes_on_cpu(profile: Path) -> list[str]:

@@ -63,6 +63,10 @@ class Manifest:
     def precision(self) -> str:
         return str(self.options.get("precision", "fp32"))
 
+    @property
+    def keep_fp32(self) -> tuple[str, ...]:
+        return tuple(self.options.get("keep_fp32", ()))
+
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
 

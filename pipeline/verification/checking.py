@@ -1,5 +1,6 @@
 """Run the model and the reference on the same inputs, and pass judgement."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -29,11 +30,16 @@ from pipeline.runtime.devices import DeviceChoice, Executor
 from pipeline.runtime.ffi import import_ffi_without_torch
 from pipeline.runtime.gpus import choose_gpu, query_driver
 from pipeline.runtime.host import check_host
+from pipeline.runtime.manifest import Manifest
 from pipeline.runtime.model import check_seed, random_state
 from pipeline.runtime.verdict import EmulatorCounts, OutputComparison, Verification
+from pipeline.verification.halves import Halves
 from pipeline.verification.judging import Judge
+from pipeline.verification.overflow import OVERFLOW_REMEDY, find_overflow
+from pipeline.verification.parts import Dissected
 from pipeline.verification.reference import ReferenceFailure
 from pipeline.verification.sampling import Inputs, input_sets, is_dynamic, shapes_of
+from pipeline.verification.ties import first_choice
 
 # On the high side, so that only hopeless models are turned away unseen. A timer stops the others.
 EMULATED_FLOPS_PER_CORE = 2e9
@@ -86,10 +92,14 @@ def check_artifact(
     progress: Progress,
     engine: Engine | None = None,
     observe: Callable[[Sample], None] | None = None,
+    judged_as: str | None = None,
 ) -> Verification:
-    """`engine` takes the place of onnxruntime. `observe` sees each comparison's arrays."""
+    """`engine` takes the place of onnxruntime. `observe` sees each comparison's arrays.
+
+    `judged_as` is the precision whose tolerance applies, if not the artifact's own.
+    """
     name = engine.name if engine else "onnxruntime"
-    manifest, precision = artifact.manifest, artifact.manifest.precision
+    manifest, precision = artifact.manifest, judged_as or artifact.manifest.precision
     try:
         runner = _Runner(artifact, _device_for(artifact, options), options)
         judge = Judge(
@@ -119,7 +129,9 @@ def check_artifact(
     note = f" ({engine.note})" if engine and engine.note else ""
     verification = _verdict(trials, origin, artifact, judge.reference.name + note)
     if verification.status == "failed":
-        message = _failure_message(artifact, verification, definitions, name)
+        sample = next(trial.failure for trial in trials if trial.failure)
+        advice = _precision_advice(manifest, graph, definitions, sample)
+        message = _failure_message(artifact, verification, definitions, name, advice)
         raise VerificationError(message, verification)
     return verification
 
@@ -186,6 +198,7 @@ class _Trial:
     device: str
     outputs: tuple[OutputComparison, ...]
     counts: EmulatorCounts | None
+    failure: Sample | None
 
 
 def _try_on(
@@ -214,9 +227,11 @@ def _try_on(
     progress(runner.stage)
     device, ours, counts = runner.run(inputs)
     outputs = judge.compare(inputs, ours, expected)
+    sample = Sample(inputs, ours, expected, outputs)
     if observe:
-        observe(Sample(inputs, ours, expected, outputs))
-    return _Trial(shapes_of(inputs), device, outputs, counts)
+        observe(sample)
+    has_passed = all(output.passed for output in outputs)
+    return _Trial(shapes_of(inputs), device, outputs, counts, None if has_passed else sample)
 
 
 def _verdict(trials: list[_Trial], origin: str, artifact: Artifact, reference: str) -> Verification:
@@ -262,8 +277,32 @@ def differences(verification: Verification) -> list[str]:
     return lines
 
 
+def _precision_advice(
+    manifest: Manifest, graph: StoredModel, definitions: Definitions, failure: Sample
+) -> list[str]:
+    if (precision := manifest.precision) == "fp32":
+        return []
+    lines = [f"`bisect` tells the rounding of {precision} from a fault of ours."]
+    with contextlib.suppress(ReferenceFailure):
+        whole = Dissected(graph, definitions, failure.inputs)
+        ours = dict(zip(whole.outputs, failure.ours, strict=True))
+        halves = Halves(whole, manifest)
+        if precision == "fp16" and (found := find_overflow(whole, halves, ours, failure.outputs)):
+            return [str(found), OVERFLOW_REMEDY]
+        if node := first_choice(whole, [o.name for o in failure.outputs if not o.passed]):
+            lines.append(
+                f'Node "{node.name}" ({node.op_type}) makes a choice, which rounding can change '
+                "near a tie. Try real --inputs, or compare the values before it."
+            )
+    return [*lines, "--atol and --rtol set the tolerance."]
+
+
 def _failure_message(
-    artifact: Artifact, verification: Verification, definitions: Definitions, name: str
+    artifact: Artifact,
+    verification: Verification,
+    definitions: Definitions,
+    name: str,
+    advice: list[str],
 ) -> str:
     lines = [
         f"the outputs on {verification.device} differ from {name}'s "
@@ -276,5 +315,5 @@ def _failure_message(
         lines.append(
             "Winograd convolution rounds more, and spreads NaN and infinity: try --no-winograd."
         )
-    lines.append("--opt-level 0 rules out our kernels; --atol and --rtol set the tolerance.")
+    lines += advice or ["--opt-level 0 rules out our kernels; --atol and --rtol set the tolerance."]
     return "\n".join(lines)

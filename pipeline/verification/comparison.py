@@ -62,7 +62,7 @@ def compare_output(
     finite = np.isfinite(ours) & np.isfinite(expected)
     a, b = ours[finite].astype(np.float64), expected[finite].astype(np.float64)
     is_float = expected.dtype.kind == "f"
-    scale = _scale(b)
+    scale = scale_of(b)
     fraction = tolerance.fraction if is_float else 0.0
     atol = max(fraction * scale, tolerance.floor) if tolerance.atol is None else tolerance.atol
     rtol = fraction if tolerance.rtol is None else tolerance.rtol
@@ -86,7 +86,17 @@ def compare_output(
     return dataclasses.replace(figures, passed=False, atol=atol, rtol=rtol, note=note)
 
 
-def _scale(values: np.ndarray) -> float:
+def mean_square_error(found: np.ndarray, right: np.ndarray) -> float:
+    """Infinite if their shapes, NaNs or infinities differ."""
+    if found.shape != right.shape:
+        return math.inf
+    differs = (found != right) & ~(np.isnan(found) & np.isnan(right))
+    with np.errstate(all="ignore"):
+        total = np.square(found[differs].astype(np.float64) - right[differs]).sum()
+    return float(total) / max(1, right.size) if np.isfinite(total) else math.inf
+
+
+def scale_of(values: np.ndarray) -> float:
     magnitudes = np.abs(values)
     top = float(magnitudes.max(initial=0))
     rest = float(magnitudes[magnitudes < top / 2].max(initial=0))

@@ -1,5 +1,6 @@
 """Judge all the outputs of one run, allowing for what the reference itself cannot repeat."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
@@ -10,9 +11,11 @@ from frontends.storage import StoredModel
 from pipeline.references.engine import Engine
 from pipeline.runtime.verdict import OutputComparison
 from pipeline.verification.comparison import Tolerance, compare_output, default_fraction
+from pipeline.verification.parts import Dissected
 from pipeline.verification.reference import Reference, ReferenceFailure
 from pipeline.verification.rounding import nudged_models
 from pipeline.verification.sampling import Inputs
+from pipeline.verification.ties import allow_for_ties
 
 # An output that is the same this many times over does not depend on the random numbers.
 _REDRAWS = 64
@@ -37,7 +40,7 @@ class Judge:
         precision: str = "fp32",
     ) -> None:
         self.reference = engine or Reference(graph, definitions)
-        self._has_engine = engine is not None
+        self._has_engine, self._is_lower = engine is not None, precision != "fp32"
         self._graph, self._definitions, self._draws = graph, definitions, draws
         self._tolerance = Tolerance(default_fraction(graph.model, precision), atol, rtol)
         self._names = [value.name for value in graph.model.graph.output]
@@ -53,6 +56,11 @@ class Judge:
             self._set_aside_random(outputs, inputs, ours, expected)
         if self._tolerance.atol is None and not all(output.passed for output in outputs):
             self._allow_for_rounding(outputs, inputs, ours, expected)
+        if self._is_lower and not all(output.passed for output in outputs):
+            with contextlib.suppress(ReferenceFailure):  # Then nothing is allowed for.
+                whole = Dissected(self._graph, self._definitions, inputs)
+                each = zip(outputs, ours, expected, strict=True)
+                outputs = [allow_for_ties(whole, *one, self._tolerance) for one in each]
         return tuple(outputs)
 
     def _set_aside_random(

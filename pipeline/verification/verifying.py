@@ -80,9 +80,7 @@ def verify(
             progress("loading the reference")
             feeds = examples or next(sample_inputs(graph.model, specs, seed))
             threads = choice.threads or default_threads()
-            setting = Setting(
-                graph, feeds, examples is not None, threads, choice.index, loading, tf32=False
-            )
+            setting = Setting(graph, feeds, examples is not None, threads, choice.index, loading)
             with open_reference(each, setting) as engine:
                 return check_artifact(artifact, graph, {}, examples, options, progress, engine)
 

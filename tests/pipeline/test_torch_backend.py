@@ -77,3 +77,11 @@ def test_a_graph_that_writes_to_its_inputs_is_refused(module):
     with pytest.raises(pipeline.UnsupportedModelError, match="in place"):
         compiled(lambda x: module(x) + 1)(x)
     assert all(buffer.sum() in (0, 4) for buffer in module.buffers())
+
+
+def test_a_precision_goes_to_the_build():
+    module, x = nn.Linear(32, 32).eval(), torch.randn(32, 32)
+    options = {"target": "cuda:sm_80", "device": "emulator", "precision": "fp16"}
+    with torch.no_grad():
+        error = (compiled(module, options=options)(x) - module(x)).abs().max()
+    assert 1e-4 < error < 1e-2

@@ -14,6 +14,7 @@ import pipeline.compiling
 from pipeline.runtime.artifact import read_artifact, write_artifact
 from tests.commands import in_process
 from tests.models import parse_model
+from tests.pipeline.bisection.reproducers import assert_reproduces
 
 BLOCKS, FAULTY = 13, 7
 # A bias that can be found again among the built weights.
@@ -33,17 +34,6 @@ def network(activation="Relu"):
         weights |= {f"w{i}": (4, 4, 1, 1), f"b{i}": np.full(4, MARK) if i == FAULTY else (4,)}
     text = f"g (float[1,4,3,3] x0) => (float[1,4,3,3] x{BLOCKS}) {{ {' '.join(lines)} }}"
     return parse_model(text, half=np.array(0.8, np.float32), **weights)
-
-
-def assert_reproduces(found, most_nodes):
-    """Runs the printed commands, in this process so that the planted fault is still there."""
-    model = onnx.load(found.reproducer)
-    onnx.checker.check_model(model)
-    assert found.node in [node.name for node in model.graph.node]
-    assert len(model.graph.node) <= most_nodes
-    building, verifying = (in_process(*shlex.split(c)[1:]) for c in found.commands)
-    assert building.exit_code == 0, building.output
-    assert isinstance(verifying.exception, pipeline.VerificationError), verifying.output
 
 
 def test_a_fault_in_the_export(tmp_path):

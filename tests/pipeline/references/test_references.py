@@ -9,6 +9,7 @@ from frontends.loading import load_source
 from frontends.onnx_runtime import onnxruntime
 from pipeline.cli.reports import bench_report
 from pipeline.references.in_worker import nodes_on_cpu
+from pipeline.references.torch_precision import torch_in
 from pipeline.verification.reference import CUDA_PROVIDER, fastest_session
 from tests.commands import in_process
 from tests.models import random_inputs, run_onnxruntime, small_upscaler
@@ -132,3 +133,21 @@ def test_the_nodes_that_ran_on_the_cpu_are_read_from_a_profile(tmp_path):
 def test_a_reference_that_cannot_be_used_is_an_error(cpu_artifact, options, message):
     with pytest.raises(pipeline.UsageError, match=message):
         pipeline.verify(cpu_artifact, **options)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+def test_pytorch_is_put_in_a_precision_and_back(precision):
+    torch = pytest.importorskip("torch")
+
+    def state():
+        product = torch.ones(2, 2) @ torch.ones(2, 2)
+        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32, product.dtype
+
+    before, is_tf32 = state(), precision == "tf32"
+    with torch_in(precision, "cpu"):
+        assert state() == (
+            is_tf32,
+            is_tf32,
+            torch.float16 if precision == "fp16" else torch.float32,
+        )
+    assert state() == before

@@ -42,9 +42,9 @@ class Dissected:
         self._axes = {d.dim_param for v in typed.input for d in v.type.tensor_type.shape.dim} - {""}
         read = {*self.outputs, *(name for node in self.steps for name in names_read(node))}
         names = [n for node in self.steps for n in node.output if n and n in read]
-        self.values = inputs | self.evaluate([*filter(self._is_plain, names)], {})
+        self.values = inputs | self.evaluate([*filter(self.is_plain, names)], {})
 
-    def _is_plain(self, name: str) -> bool:
+    def is_plain(self, name: str) -> bool:
         """Sequences, and types that numpy lacks, cannot pass from one part to the next."""
         value = self._types.get(name)
         if value is None or value.type.WhichOneof("value") is None:
@@ -91,7 +91,7 @@ class Dissected:
             "part",
             [self._input(name, array) for name, array in feeds.items()],
             [onnx.ValueInfoProto(name=name) for name in outputs],
-            [tensor for tensor in source.graph.initializer if tensor.name in read],
+            [t for t in source.graph.initializer if t.name in read and t.name not in feeds],
             sparse_initializer=[
                 t for t in source.graph.sparse_initializer if t.values.name in read
             ],
