@@ -125,13 +125,13 @@ def measure(name: str, folder: Path, threads: int, seconds: float) -> list[str]:
         {"ours": folder / "static.tvmp", **dict.fromkeys(PEERS, path)},
         time.perf_counter(),
     )
-    model = pipeline.compile(path, target="cpu", verify=False)
+    model = pipeline.compile(path, target="cpu", records=(), verify=False)
     build_seconds = time.perf_counter() - start
     model.save(files["ours"])
     if name in BENCHMARKS and (shapes := BENCHMARKS[name].dynamic):
         files["dynamic"] = folder / "dynamic.tvmp"
         pipeline.compile(
-            BENCHMARKS[name].source(), target="cpu", input_shapes=shapes, verify=False
+            BENCHMARKS[name].source(), target="cpu", input_shapes=shapes, records=(), verify=False
         ).save(files["dynamic"])
     feeds = next(sample_inputs(onnx.load(path, load_external_data=False), model.inputs, seed=0))
     error = max(

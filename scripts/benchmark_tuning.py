@@ -1,0 +1,62 @@
+"""Tune each benchmark model, and time it before and after: the table in docs/tuning.md.
+
+    python scripts/benchmark_tuning.py FOLDER [--budget 180s] [NAME or MODEL.onnx ...]
+
+Each model's records go to the folder, and a model that has some there is only timed. The timing is
+that of scripts/benchmark.py, and uses none of the tuner's own figures.
+"""
+
+import argparse
+from pathlib import Path
+
+import onnx
+from benchmark import race
+from benchmark_models import BENCHMARKS, exported
+
+import pipeline
+from pipeline.cli.tune_command import tuning_report
+from pipeline.scratch import scratch_folder
+from pipeline.tuning.records import read_records
+from pipeline.verification.sampling import sample_inputs
+
+COLUMNS = ("Model", "Kernels tuned", "Changed", "Rule, ms", "Tuned, ms", "Speed")
+
+
+def measure(name: str, folder: Path, budget: str, threads: int, seconds: float) -> list[str]:
+    path = exported(name) if name in BENCHMARKS else Path(name)
+    if not (records := folder / f"{path.stem}.jsonl").exists():
+        tuning = pipeline.tune(path, target="cpu", budget=budget, threads=threads, records=records)
+        records.with_suffix(".txt").write_text("\n".join(tuning_report(tuning)) + "\n")
+    with scratch_folder() as scratch:
+        files = {"rule": scratch / "rule.tvmp", "tuned": scratch / "tuned.tvmp"}
+        pipeline.compile(path, target="cpu", records=(), verify=False).save(files["rule"])
+        tuned = pipeline.compile(path, target="cpu", records=records, threads=threads)
+        tuned.save(files["tuned"])
+        feeds = next(sample_inputs(onnx.load(path, load_external_data=False), tuned.inputs, 0))
+        ms, _ = race(files, feeds, threads, seconds)
+    latest = {record.kernel: record for record in read_records(records)}.values()
+    return [
+        path.stem,
+        f"{sum(kernel.origin == 'tuned' for kernel in tuned.kernels)} of {len(tuned.kernels)}",
+        str(sum(record.candidate != record.rule for record in latest)),
+        *(f"{ms[build]:.2f}" for build in files),
+        f"{ms['rule'] / ms['tuned']:.2f}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time CPU builds before and after tuning.")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("models", nargs="*", default=list(BENCHMARKS), help=", ".join(BENCHMARKS))
+    parser.add_argument("--budget", default="180s")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=4, help="for each build")
+    given = parser.parse_intermixed_args()
+    print("| " + " | ".join(COLUMNS) + " |\n" + "| --- " * len(COLUMNS) + "|")
+    for name in given.models:
+        row = measure(name, given.folder, given.budget, given.threads, given.seconds)
+        print("| " + " | ".join(row) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
