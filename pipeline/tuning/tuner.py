@@ -185,9 +185,8 @@ class _Tuner:
             if kernel and record.choice.applies_to(kernel.task.candidates):
                 self._records[record.kernel], self._statuses[record.kernel] = record, "cached"
 
-        # Confirming builds the model and times it, and does so again if a winner has to go.
-        confirming = 2 * (self._elapsed + (_CONFIRMING - _PROFILING) * self._budget)
-        self._race_all(self._budget - min(confirming, self._budget / 3), profile.weight_bytes)
+        comparing = self._elapsed + (_CONFIRMING - _PROFILING) * self._budget
+        self._race_all(min(comparing, self._budget / 8), profile.weight_bytes)
         comparison = self._confirm()
         if self._spare < _QUIET:
             warnings.warn(
@@ -211,8 +210,11 @@ class _Tuner:
         self._spare = min(self._spare, comparison.spare)
         return comparison
 
-    def _race_all(self, deadline: float, weight_bytes: int) -> None:
-        """Each kernel gets its share of the time that is left when its turn comes."""
+    def _race_all(self, comparing: float, weight_bytes: int) -> None:
+        """Each kernel gets its share of the time that is left when its turn comes.
+
+        `comparing` is the time that one comparison of the whole model takes.
+        """
         costs = {
             key: statistics.median(kernel.seconds)
             for key, kernel in self._kernels.items()
@@ -221,7 +223,9 @@ class _Tuner:
         waiting = sorted(costs, key=costs.__getitem__, reverse=True)
         running: dict[Future[Any], str] = {}
         while waiting or running:
-            left = deadline - self._elapsed
+            # Confirming takes a second comparison if a winner has to go.
+            has_winner = not all(record.confirmed for record in self._records.values())
+            left = self._budget - self._elapsed - comparing * (2 if has_winner else 1)
             # However short the budget, each run gets on with the job.
             if left < _SHORTEST_RACE and len(costs) - len(waiting) >= self._rig.lanes:
                 waiting.clear()

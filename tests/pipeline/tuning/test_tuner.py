@@ -71,9 +71,9 @@ def script(monkeypatch, tmp_path):
 def test_the_budget_goes_where_the_time_is(script):
     tuning = script.tune(budget="100s")
     assert script.races == [
-        ("large", pytest.approx(57)),
-        ("middle", pytest.approx(28.5)),
-        ("small", pytest.approx(9.5)),
+        ("large", pytest.approx(58.5)),
+        ("middle", pytest.approx(27.375)),
+        ("small", pytest.approx(9.125)),
     ]
     assert (tuning.before_ms, tuning.after_ms, tuning.kernels_measured) == (10_000, 5_000, 3)
     assert [kernel.after_ms for kernel in tuning.kernels] == [3_000, 1_500, 500]
