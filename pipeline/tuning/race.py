@@ -66,11 +66,9 @@ class Result:
 
 def run_race(race: Race, rig: Rig, stopwatch: Stopwatch | None = None) -> Result:
     """Raises if the rule's own kernel cannot be run alone."""
-    with (
-        scratch_folder() as folder,
-        contextlib.closing(stopwatch or Stopwatch(rig.choice)) as watch,
-    ):
-        return _Race(race, rig, watch, folder).run()
+    stopwatch = stopwatch or Stopwatch(rig.choice)
+    with scratch_folder() as folder, contextlib.closing(stopwatch):
+        return _Race(race, rig, stopwatch, folder).run()
 
 
 class _Race:

@@ -1,6 +1,5 @@
 """Tuning records: JSON Lines that are only ever appended to. docs/tuning.md has the format."""
 
-import codecs
 import dataclasses
 import json
 import math
@@ -91,8 +90,7 @@ def read_records(files: RecordFiles) -> list[Record]:
 
 
 def _parsed(path: Path, content: bytes) -> Iterator[Record]:
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if is_wide else "utf-8", "replace").replace("\ufeff", "")
+    text = content.decode(errors="replace").replace("\ufeff", "")
     torn, later = [], []
     for number, line in enumerate(re.split(r"\r\n?|\n", text), start=1):
         for part in filter(str.strip, _START.split(line)):
@@ -139,8 +137,6 @@ def _append(path: Path, line: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+b", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
-            if size and os.pread(file.fileno(), 2, 0) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-                raise UsageError(f"cannot add to {path}, which is in UTF-16.\nSave it as UTF-8.")
             is_torn = line and size and os.pread(file.fileno(), 1, size - 1) != b"\n"
             file.write(b"\n" + line if is_torn else line)
     except OSError as error:

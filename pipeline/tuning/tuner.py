@@ -216,7 +216,7 @@ class _Tuner:
         `comparing` is the time that one comparison of the whole model takes.
         """
         costs = {
-            key: statistics.median(kernel.seconds)
+            key: min(kernel.seconds)  # One interruption could make any kernel look the slowest.
             for key, kernel in self._kernels.items()
             if key not in self._records
         }
@@ -356,7 +356,7 @@ class _Tuner:
         elif record:
             before, after = record.rule_ms * kernel.calls, record.ms * kernel.calls
         elif kernel.seconds:
-            before = 1e3 * statistics.median(kernel.seconds)
+            before = 1e3 * min(kernel.seconds)
         return TunedKernel(
             kernel.name, kernel.nodes, kernel.calls, self._statuses.get(key, "untried"),
             kernel.task.candidates[0], record.candidate if record else None,

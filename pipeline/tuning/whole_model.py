@@ -79,10 +79,12 @@ def time_model(
     seconds: float,
     seed: int,
     settled: Collection[Choice] | None = None,
+    stopwatch: Stopwatch | None = None,
 ) -> Comparison:
     """Nothing is run if `settled` decides every kernel of the first build."""
     prepared = model.restored(data)
-    with scratch_folder() as folder, contextlib.closing(Stopwatch(rig.choice)) as stopwatch:
+    stopwatch = stopwatch or Stopwatch(rig.choice)
+    with scratch_folder() as folder, contextlib.closing(stopwatch):
         with ThreadPoolExecutor(rig.builders) as builders:
             places = [folder / str(number) for number in range(len(builds))]
             made = [*builders.map(lambda *both: _build(prepared, rig, *both), builds, places)]

@@ -6,12 +6,16 @@ import pytest
 
 import pipeline
 from pipeline.build_options import build_options
+from pipeline.portable import PortableModel, data_file
+from pipeline.preparing import prepare_source
+from pipeline.progress import silent
 from pipeline.runtime.devices import DeviceChoice
 from pipeline.tuning import race
 from pipeline.tuning.evidence import is_ahead
 from pipeline.tuning.records import append_record
 from pipeline.tuning.rigs import Rig
 from pipeline.tuning.stopwatch import Stopwatch
+from pipeline.tuning.whole_model import time_model
 from targets.cuda.emulator.environment import EmulatedGpu, emulator_environment
 from tests.candidates import tasks_of
 from tests.conftest import CUDA
@@ -117,3 +121,16 @@ def test_the_emulator_runs_a_cuda_race_only_with_another_clock_and_is_never_reco
     assert not (tmp_path / "records").exists()
     with pytest.raises(pipeline.DeviceError, match="says nothing about speed"):
         raced(one, options, Stopwatch(choice, environment), choice)
+
+
+def test_a_whole_cuda_model_is_timed_by_kernel_and_as_a_graph(tmp_path):
+    options, choice = build_options(CUDA), DeviceChoice("cuda")
+    model = parse_model("g (float[9,8] x) => (float[9,8] y) { y = MatMul(x, w) }", w=(8, 8))
+    prepared = prepare_source(model, tmp_path, None, silent)
+    stopwatch = Stopwatch(choice, emulator_environment(EmulatedGpu()), itertools.count().__next__)
+    rig = Rig("", choice, builders=1, lanes=1, needs=None)
+    arguments = PortableModel.of(prepared), data_file(prepared), [options], rig, 0, 0
+    (times,) = time_model(*arguments, stopwatch=stopwatch).builds
+    (kernel,) = times.kernels.values()
+    assert (times.seconds, kernel.calls, len(kernel.seconds)) == ([1] * 3, 1, 3)
+    assert min(kernel.seconds) > 0

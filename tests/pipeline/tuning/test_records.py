@@ -55,7 +55,7 @@ def test_a_line_that_cannot_be_used_is_skipped(tmp_path, bad):
         assert read_records(path) == [RECORD]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_files_merge_by_name_or_by_cat(tmp_path, encoding):
     later = changed(candidate="later", time="2026-02-02T00:00:00")
     (first := tmp_path / "a").write_text(line(**vars(later)), encoding)  # With no end to its line.
