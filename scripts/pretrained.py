@@ -1,6 +1,6 @@
 """Compile pretrained models with their natural axes dynamic, and verify each at two sizes.
 
-    python scripts/pretrained.py [--target cpu] [NAME ...]
+    python scripts/pretrained.py [--target cpu] [--precision fp32] [NAME ...]
 
 It needs the `benchmark` extra. It downloads about 1.5 GB, and keeps the
 exported ONNX in the cache. It exits with 1 unless every model is verified.
@@ -64,11 +64,13 @@ def onnx_file(name: str) -> Path:
     return path
 
 
-def verified(name: str, target: str) -> bool:
+def verified(name: str, target: str, precision: str) -> bool:
     examples = MODELS[name].examples
     try:
         path, start = onnx_file(name), time.perf_counter()
-        model = pipeline.compile(path, target=target, example_inputs=examples and examples())
+        model = pipeline.compile(
+            path, target=target, precision=precision, example_inputs=examples and examples()
+        )
     except pipeline.PipelineError as error:
         print(f"{name}: {error}", *getattr(error, "__notes__", []), flush=True)
         return False
@@ -88,10 +90,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Verify pretrained models.")
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
     parser.add_argument("--target", default="cpu")
+    parser.add_argument("--precision", default="fp32")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(MODELS):
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
-    results = [verified(name, arguments.target) for name in arguments.names or MODELS]
+    results = [
+        verified(name, arguments.target, arguments.precision) for name in arguments.names or MODELS
+    ]
     return int(not all(results))
 
 
