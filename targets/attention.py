@@ -9,16 +9,18 @@ from collections.abc import Sequence
 
 from tvm import relax
 
-from targets.formulas import own_axes
+from targets.formulas import Formula, own_axes
 from targets.inlining import Deferred, Inliner, Misread, NeedsMemory
 from targets.matrix_tasks import AttentionTask, Matrix, ProductTask, given
 from targets.stages import Parameter
 from targets.strided import Order, Strided
-from targets.terms import Value, axis, nominal, walk
+from targets.terms import Value, axis, constant, make, nominal, substituted, walk
 from targets.values import Values
 
 # A product with fewer rows or columns is faster as a formula, which packs nothing.
 MIN_SIDE = 4
+# A scale beyond this, or its reciprocal, may be what keeps a product finite.
+MAX_SCALE = 1e4
 
 
 def compute_product(values: Values, var: relax.Var, order: Order) -> Strided | None:
@@ -67,6 +69,39 @@ def _nearest(
     return None
 
 
+def _scale_of(formula: Formula) -> float | None:
+    """The constant that it multiplies each element of its input by, if that is all it does."""
+    if len(formula.reads) != 1 or formula.body.op not in ("multiply", "divide"):
+        return None
+    (read,), (first, second) = formula.reads, formula.body.arguments
+    number = first if second is read and formula.body.op == "multiply" else second
+    is_in_place = read.arguments[1:] == own_axes(formula.shape) and read in (first, second)
+    if not is_in_place or number.op != "constant":
+        return None
+    scale = float(number.arguments[0])
+    if not 1 / MAX_SCALE < abs(scale) < MAX_SCALE:
+        return None
+    return scale if formula.body.op == "multiply" else 1 / scale
+
+
+def _without_scales(values: Values, var: relax.Expr, inliner: Inliner) -> tuple[Strided, float]:
+    """Queries or keys, and a factor that is left for the scores, so that it needs no kernel."""
+    chain, source = [], var
+    while isinstance(found := values.of(source), Deferred):
+        if not found.formula.is_view and _scale_of(found.formula) is None:
+            break
+        chain.append((source, found.formula))
+        source = found.formula.inputs[0]
+    if all(formula.is_view for _, formula in chain):
+        return values.stored(var), 1.0
+    tensor, scale = values.stored(source), 1.0
+    for each, formula in reversed(chain):
+        inliner.inlined[each] += 1
+        tensor = tensor.viewed(formula) if formula.is_view else tensor
+        scale *= _scale_of(formula) or 1.0
+    return tensor, scale
+
+
 def _attention(
     values: Values, var: relax.Var, result: Strided, inliner: Inliner
 ) -> AttentionTask | None:
@@ -102,7 +137,12 @@ def _attention(
         or product[0] in values.waiting_for(value_matrix)
     ):
         return None
-    tensors = [*map(values.stored, (*product[1].formula.inputs, value_matrix)), result]
+    factors = [_without_scales(values, each, inliner) for each in product[1].formula.inputs]
+    if (scale := factors[0][1] * factors[1][1]) != 1:
+        raw = given("product", query, key)
+        scaled = make("multiply", "float32", raw, constant(scale, "float32"))
+        score = substituted(score, {raw: scaled})
+    tensors = [factors[0][0], factors[1][0], values.stored(value_matrix), result]
     q, k, v, out = (_matrix(inliner, tensor, batch) for tensor in tensors)
     depth, width = tensors[0].shape[-1], result.shape[-1]
     return AttentionTask(

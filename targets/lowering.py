@@ -4,7 +4,7 @@ Only a node that is not ours sees the model's own layout, and a copy is made onl
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tvm
 from tvm import relax
@@ -23,6 +23,7 @@ from targets.stages import Parameter, Precision
 from targets.strided import Order, Strided, plain_order
 from targets.terms import Shape
 from targets.values import Values
+from targets.views import View
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ class _Lowering:
             elif node in self._formulas:
                 self._values.defer(node.var, self._formulas[node])
             elif (shape := self._new_shape(node)) is not None:
-                self._values.reshape(node.var, node.args[0], shape)
+                if not self._rearranges_in_place(node, shape):
+                    self._values.reshape(node.var, node.args[0], shape)
             else:
                 for var in variables_in(node.binding.value):
                     self._values.define(var)
@@ -89,6 +91,29 @@ class _Lowering:
 
     def _new_shape(self, node: Node) -> Shape | None:
         return self._calls.symbols.shape(node.var) if node.op == "reshape" else None
+
+    def _rearranges_in_place(self, node: Node, shape: Shape) -> bool:
+        """Skip a reshape that would need a copy, if those after it undo the need.
+
+        An exported attention merges the batch with the heads, transposes, and parts them again.
+        """
+        source = self._values.of(node.args[0])
+        if not isinstance(source, Strided) or source.reshaped(shape) is not None:
+            return False
+        view, chain = View.of(range(len(source.shape)), source.shape).reshaped(shape), [node]
+        while view is not None and len(users := self._graph.users[chain[-1].var]) == 1:
+            (user,), sizes = users, self._calls.symbols.shape(users[0].var)
+            if user.op not in ("reshape", "permute_dims") or sizes is None:
+                return False
+            chain.append(user)
+            view = (
+                view.reshaped(sizes) if user.op == "reshape" else view.transposed(user.permutation)
+            )
+            if view and (strides := view.strides(dict(enumerate(source.strides)))):
+                self._values.put(user.var, replace(source, shape=sizes, strides=strides))
+                self._fused.update(chain)
+                return True
+        return False
 
     def _is_ours(self, node: Node) -> bool:
         if self._precisions.is_free_cast(self._formulas.get(node)):

@@ -1,7 +1,6 @@
 """Merge layers that read the same tensor, such as an attention's Q, K and V, into one kernel."""
 
 import dataclasses
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
@@ -12,8 +11,8 @@ from tvm import relax
 from targets.fusion import Fusion, Read
 from targets.graph import array_of
 from targets.strided import dense_strides
-from targets.terms import Shape, Size
-from targets.views import CHANNEL, CHANNELS_LAST, Digit, View
+from targets.terms import Shape
+from targets.views import CHANNEL, CHANNELS_LAST, View
 
 
 def sibling_groups(
@@ -54,14 +53,7 @@ def strides_within(fusion: Fusion, filters: int) -> Shape | None:
     steps = dict(
         zip(CHANNELS_LAST, dense_strides(extents_of(fusion, filters), tuple(range(5))), strict=True)
     )
-
-    def stride(digit: Digit) -> Size:
-        return steps[digit.axis] * digit.divisor
-
-    for digits in fusion.view.dimensions:
-        if any(stride(a) != stride(b) * b.extent for a, b in itertools.pairwise(digits)):
-            return None
-    return tuple(stride(digits[-1]) if digits else 0 for digits in fusion.view.dimensions)
+    return fusion.view.strides(steps)
 
 
 def merged_fusion(group: Sequence[Fusion]) -> Fusion:

@@ -7,7 +7,7 @@ broadcasting and pixel shuffle are all such sums.
 
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,6 +98,17 @@ class View:
                 size = left or 1
             dimensions.append(tuple(taken))
         return None if digits else View(tuple(dimensions))
+
+    def strides(self, steps: Mapping[int, Size]) -> tuple[Size, ...] | None:
+        """Of its dimensions, given those of the axes. None if a dimension's digits lie apart."""
+
+        def stride(digit: Digit) -> Size:
+            return steps[digit.axis] * digit.divisor
+
+        for digits in self.dimensions:
+            if any(stride(a) != stride(b) * b.extent for a, b in itertools.pairwise(digits)):
+                return None
+        return tuple(stride(digits[-1]) if digits else 0 for digits in self.dimensions)
 
     def placement(self, strides: Sequence[Size], start: Value = 0) -> Placement:
         """The addresses in a buffer that has these strides for the view's dimensions."""

@@ -10,8 +10,7 @@ from tvm.tirx.script import builder as T
 from targets.arithmetic import Expr
 from targets.convolution import ConvTask, ceil_div
 from targets.cuda.addressing import Pixel
-from targets.cuda.generic import THREADS
-from targets.cuda.launch import launch
+from targets.cuda.launch import THREADS, launch
 from targets.cuda.matrix.feeds import tile_type
 from targets.cuda.results import conv_results
 from targets.fusion import MAX_ELEMENTS

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from targets.convolution import ConvTask
 from targets.cuda.by_tvm import tvm_candidates
-from targets.cuda.depthwise import depthwise_candidates, is_depthwise
+from targets.cuda.depthwise import depthwise_candidates
 from targets.cuda.direct import direct_candidates
 from targets.cuda.few_rows import few_rows_candidates, has_few_rows
 from targets.cuda.formulas import formula_candidates
@@ -38,7 +38,7 @@ def candidates(task: Task, gpu: CudaSpec) -> Iterator[Candidate]:
 
 def _convolutions(task: ConvTask, gpu: CudaSpec) -> Iterator[Candidate]:
     shape = task.shape
-    if is_depthwise(shape) and (found := list(depthwise_candidates(task, gpu))):
+    if found := list(depthwise_candidates(task, gpu)):
         yield from found
         return
     if has_few_rows(shape):

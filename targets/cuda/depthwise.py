@@ -1,13 +1,14 @@
-"""Depthwise convolution. A thread has a chunk of channels at a few neighbouring columns.
+"""Depthwise convolution, and groups too narrow for a fragment.
 
-Neighbouring threads have neighbouring chunks, so a channels-last input is read in whole sectors,
-and a thread's columns share the inputs under them.
+A thread has a chunk of filters at a few neighbouring columns, which share the inputs under them.
+Neighbouring threads have neighbouring chunks, so a channels-last input is read in whole sectors.
 """
 
 import functools
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from tvm.tirx.script import builder as T
@@ -16,7 +17,7 @@ from targets.arithmetic import Expr
 from targets.convolution import ConvShape, ConvTask, ceil_div
 from targets.cuda.addressing import Pixel, channel_width, common_factor
 from targets.cuda.device import call, named, pointer, registers
-from targets.cuda.launch import launch
+from targets.cuda.launch import THREADS, THREADS_TO_FILL, launch
 from targets.cuda.matrix.feeds import chunk_length, tile_type
 from targets.cuda.results import conv_results
 from targets.cuda.spec import CudaSpec
@@ -26,42 +27,63 @@ from targets.symbols import in_kernel
 from targets.terms import nominal
 from targets.views import CHANNEL
 
-THREADS = 128
-# Below this many threads for each multiprocessor, latency counts for more than shared inputs.
-THREADS_TO_FILL = 512
+MAX_GROUP_CHANNELS = 4
 # Inputs that a thread holds for one row of the filter.
 MAX_HELD = 96
-MAX_UNROLLED_TAPS = 9
+MAX_UNROLLED_DEPTH = 9
+CANDIDATES = 6
 
 
-def is_depthwise(shape: ConvShape) -> bool:
-    return shape.channels == shape.filters == shape.groups > 1
+@dataclass(frozen=True)
+class _Share:
+    """A thread's: some whole groups of `filters`, or a part of one, at `columns` columns."""
+
+    shape: ConvShape
+    filters: int
+    columns: int
+
+    @property
+    def channels(self) -> int:
+        return max(self.filters // self.shape.group_filters, 1) * self.shape.group_channels
+
+    @property
+    def offsets(self) -> list[int]:
+        """The input's columns that it reads, from the first."""
+        across = self.shape.columns
+        pairs = itertools.product(range(self.columns), range(across.taps))
+        return sorted({column * across.stride + tap * across.dilation for column, tap in pairs})
+
+    @property
+    def is_possible(self) -> bool:
+        group = self.shape.group_filters
+        is_even = self.shape.filters % self.filters == 0
+        is_even &= self.filters % group == 0 or group % self.filters == 0
+        return is_even and self.channels * len(self.offsets) <= MAX_HELD
 
 
 def depthwise_candidates(task: ConvTask, gpu: CudaSpec) -> Iterator[Candidate]:
-    shape, taps = task.shape, task.shape.columns.taps
-    widest = common_factor(chunk_length(task.precision), shape.channels)
-    choices = [
-        (count, columns)
-        for count, columns in itertools.product((8, 4, 2, 1), (4, 2, 1))
-        if count <= widest and count * min(shape.columns.span(columns), columns * taps) <= MAX_HELD
-    ]
+    shape = task.shape
+    if shape.groups == 1 or shape.group_channels > MAX_GROUP_CHANNELS:
+        return
+    counts = (n for n in (8, 4, 2, 1) if n <= chunk_length(task.precision))
+    shares = (_Share(shape, *pair) for pair in itertools.product(counts, (4, 2, 1)))
 
-    def rank(choice: tuple[int, int]) -> tuple[int, int]:
-        threads = nominal(shape.pixels) * shape.channels // math.prod(choice)
+    def rank(share: _Share) -> tuple[int, int]:
+        """With too few threads, latency counts for more than shared inputs."""
+        threads = nominal(shape.pixels) * shape.filters // (share.filters * share.columns)
         is_enough = threads >= gpu.multiprocessors * THREADS_TO_FILL
-        return -choice[0], -choice[1] if is_enough else choice[1]
+        return -share.filters, -share.columns if is_enough else share.columns
 
-    for count, columns in sorted(choices, key=rank)[:6]:
-        build = functools.partial(_kernel, task, count, columns)
-        yield Candidate(f"{count} channels {columns} columns", build)
+    for share in sorted((each for each in shares if each.is_possible), key=rank)[:CANDIDATES]:
+        name = f"{share.filters} filters {share.columns} columns"
+        yield Candidate(name, functools.partial(_kernel, task, share))
 
 
-def _kernel(task: ConvTask, count: int, columns: int) -> Kernel:
+def _kernel(task: ConvTask, share: _Share) -> Kernel:
     shape, dtype = task.shape, tile_type(task.precision)
     extents = (
-        shape.channels // count,
-        ceil_div(in_kernel(shape.columns.outputs), columns),
+        shape.filters // share.filters,
+        ceil_div(in_kernel(shape.columns.outputs), share.columns),
         in_kernel(shape.rows.outputs),
         in_kernel(shape.planes.outputs),
     )
@@ -73,58 +95,63 @@ def _kernel(task: ConvTask, count: int, columns: int) -> Kernel:
             index = bound(place.block * THREADS + place.thread)
             with when(index < threads):
                 chunk, run, row, plane, image = digits(index, *extents)
-                channel, first = bound(chunk * count), Pixel(image, plane, row, run * columns)
-                sums = _sums(task, source, weights, first, channel, count, columns)
-                results = conv_results(task, [*operands, result], count, 1)
-                with T.serial(columns, unroll=True) as i:
+                filter_ = bound(chunk * share.filters)
+                first = Pixel(image, plane, row, run * share.columns)
+                sums = _sums(task, share, source, weights, first, filter_)
+                results = conv_results(task, [*operands, result], share.filters, 1)
+                with T.serial(share.columns, unroll=True) as i:
                     pixel = Pixel(image, plane, row, first.column + i)
                     with when(pixel.column < in_kernel(shape.columns.outputs)):
-                        results.fetch(0, pixel, channel)
-                        results.store(0, pixel, channel, sums, i * count)
+                        results.fetch(0, pixel, filter_)
+                        results.store(0, pixel, filter_, sums, i * share.filters)
 
     def pack(weights: np.ndarray) -> np.ndarray:
-        return weights.reshape(shape.channels, -1).T.astype(dtype).ravel()
+        """As [tap, channel, filter]."""
+        return weights.reshape(shape.filters, shape.group_channels, -1).T.astype(dtype).ravel()
 
-    extra = [Parameter(dtype, (shape.channels * shape.taps,))]
+    extra = [Parameter(dtype, (shape.filters * shape.group_channels * shape.taps,))]
     return Kernel("depthwise", kernel_function(task, emit, extra=extra), pack)
 
 
 def _sums(
-    task: ConvTask,
-    source: Expr,
-    weights: Expr,
-    first: Pixel,
-    channel: Expr,
-    count: int,
-    columns: int,
+    task: ConvTask, share: _Share, source: Expr, weights: Expr, first: Pixel, filter_: Expr
 ) -> Expr:
-    shape, placement, across = task.shape, task.source.placement, task.shape.columns
-    width, sums = channel_width(placement, count), registers(columns * count, fill=0)
-    pairs = itertools.product(range(columns), range(across.taps))
-    offsets = sorted({column * across.stride + tap * across.dilation for column, tap in pairs})
+    shape, across, count = task.shape, task.shape.columns, share.filters
+    sums, depth = registers(share.columns * count, fill=0), shape.group_channels
+    channel = bound(filter_ // shape.group_filters * depth)
     lines = shape.planes.taps * shape.rows.taps
-    with T.serial(lines, unroll=shape.taps <= MAX_UNROLLED_TAPS) as line:
-        taps = (*reversed(digits(line, shape.rows.taps)), 0)
-        indices = zip((first.plane, first.row, first.column), shape.windows, taps, strict=True)
-        z, y, left = (bound(i * w.stride - w.pad_before + t * w.dilation) for i, w, t in indices)
-        inputs = registers(len(offsets) * count)
-        for slot, offset in enumerate(offsets):
-            position = z, y, left + offset
-            inside = (
-                all_of(i >= 0, i < in_kernel(w.size))
-                for i, w in zip(position, shape.windows, strict=True)
-            )
-            pixel, present = placement.pixel_offset(first.image, y, position[2], z), all_of(*inside)
-            with T.serial(count // width, unroll=True) as part:
-                at = pointer(source, pixel + placement.offset(CHANNEL, channel + part * width))
-                held = pointer(inputs, slot * count + part * width)
-                call(named("load_floats", width), held, at, present)
+    with T.serial(lines, unroll=shape.taps * depth <= MAX_UNROLLED_DEPTH) as line:
+        inputs = _line_of_inputs(task, share, source, first, channel, line)
         for tap in range(across.taps):
-            factors, at = registers(count), (line * across.taps + tap) * shape.channels + channel
-            call(named("load_floats", count), pointer(factors), pointer(weights, at), True)
-            with T.serial(count, unroll=True) as i:
-                for column in range(columns):
-                    slot = offsets.index(column * across.stride + tap * across.dilation)
-                    total = sums[column * count + i] + inputs[slot * count + i] * factors[i]
-                    T.buffer_store(sums, total, [column * count + i])
+            with T.serial(depth, unroll=True) as c:
+                at = ((line * across.taps + tap) * depth + c) * shape.filters + filter_
+                factors = registers(count)
+                call(named("load_floats", count), pointer(factors), pointer(weights, at), True)
+                with T.serial(count, unroll=True) as i:
+                    for column in range(share.columns):
+                        slot = share.offsets.index(column * across.stride + tap * across.dilation)
+                        x = inputs[slot * share.channels + i // shape.group_filters * depth + c]
+                        total = sums[column * count + i] + x * factors[i]
+                        T.buffer_store(sums, total, [column * count + i])
     return sums
+
+
+def _line_of_inputs(
+    task: ConvTask, share: _Share, source: Expr, first: Pixel, channel: Expr, line: Expr
+) -> Expr:
+    """Those under one row of the filter, as [offset, channel]."""
+    shape, placement = task.shape, task.source.placement
+    width = channel_width(placement, common_factor(chunk_length("fp16"), share.channels))
+    taps = (*reversed(digits(line, shape.rows.taps)), 0)
+    indices = zip((first.plane, first.row, first.column), shape.windows, taps, strict=True)
+    z, y, left = (bound(i * w.stride - w.pad_before + t * w.dilation) for i, w, t in indices)
+    inputs = registers(len(share.offsets) * share.channels)
+    for slot, offset in enumerate(share.offsets):
+        pairs = zip((z, y, left + offset), shape.windows, strict=True)
+        present = all_of(*(all_of(i >= 0, i < in_kernel(w.size)) for i, w in pairs))
+        pixel = placement.pixel_offset(first.image, y, left + offset, z)
+        with T.serial(share.channels // width, unroll=True) as part:
+            at = pointer(source, pixel + placement.offset(CHANNEL, channel + part * width))
+            held = pointer(inputs, slot * share.channels + part * width)
+            call(named("load_floats", width), held, at, present)
+    return inputs

@@ -14,7 +14,7 @@ from targets.arithmetic import Expr
 from targets.convolution import ConvShape, ConvTask, ceil_div, round_up
 from targets.cuda.addressing import Pixel, channel_width, common_factor
 from targets.cuda.device import call, named, pointer, registers
-from targets.cuda.launch import launch
+from targets.cuda.launch import THREADS, launch
 from targets.cuda.matrix.feeds import chunk_length, tile_type
 from targets.cuda.results import conv_results
 from targets.cuda.spec import WARP
@@ -23,7 +23,6 @@ from targets.stages import Parameter
 from targets.views import CHANNEL
 
 MAX_ROWS = 4
-THREADS = 128
 # Loads that each thread has in flight.
 DEPTH = 4
 

@@ -16,9 +16,8 @@ from tvm.tirx.script import builder as T
 from targets.arithmetic import Arithmetic, Cell, Expr
 from targets.convolution import ceil_div
 from targets.cuda.device import synchronize
-from targets.cuda.generic import THREADS
 from targets.cuda.lanes import LaneEvaluator, is_aligned
-from targets.cuda.launch import launch
+from targets.cuda.launch import THREADS, THREADS_TO_FILL, launch
 from targets.cuda.spec import WARP, CudaSpec
 from targets.evaluation import accumulate, can_vectorize
 from targets.loops import Candidate, Kernel, bound, digits, kernel_function, when
@@ -31,8 +30,6 @@ LANES = 4
 TEAMS = (WARP, 128, 512)
 # A member of a larger team should still have this many elements of its row.
 ELEMENTS_PER_MEMBER = 16
-# Threads that keep a multiprocessor's memory requests flowing.
-THREADS_TO_FILL = 256
 # Each lane repeats the code, and holds its own values.
 MAX_TERMS_IN_LANES = 200
 # With no more turns than this, a row that is read several times stays in registers.

@@ -9,9 +9,9 @@ from tvm.s_tir import dlight
 
 from targets.arithmetic import Expr
 from targets.blocks import inline_formulas, nests_of, new_schedule
+from targets.cuda.launch import THREADS
 from targets.loops import PROCEDURE
 
-THREADS = 128
 # A shorter reduction is one thread's work. TVM's rules would give it a whole block.
 MIN_SHARED_REDUCTION = 128
 

@@ -10,6 +10,10 @@ from tvm.tirx.script import builder as T
 from targets.arithmetic import Expr
 from targets.cuda.spec import CudaSpec
 
+# In a block of a kernel that has no tiles.
+THREADS = 128
+# Those that keep a multiprocessor's requests to memory flowing.
+THREADS_TO_FILL = 256
 MAX_REGISTERS = 255
 # Register counts are estimates, and a spill costs far more than a resident block brings.
 REGISTER_MARGIN = 44

@@ -161,3 +161,24 @@ def test_very_long_chains():
     steps = " ".join(f"x{i + 1} = {'Neg' if i % 2 else 'Abs'}(x{i})" for i in range(200))
     joins = " ".join(f"y{i + 1} = Concat <axis = 0> (y{i}, x0)" for i in range(40))
     on_the_cpu(f"g (float[2] x0) => (y40) {{ {steps}  y0 = Identity(x200)  {joins} }}")
+
+
+def test_an_attention_as_pytorch_exports_it_needs_no_copies(assert_matches_onnxruntime):
+    """The batch is merged with the heads and parted again, and both factors are scaled."""
+    split = " ".join(
+        f"""{x}0 = Gather <axis = 2> (packed, at{i})  {x}1 = Reshape({x}0, merged)
+            {x}2 = Transpose <perm = [1,0,2]> ({x}1)  {x} = Reshape({x}2, parted)"""
+        for i, x in enumerate("qkv")
+    )
+    compiled = assert_matches_onnxruntime(
+        """g (float[9,2,24] x) => (y) <int64[4] three = {9, 2, 3, 24}, int64[3] merged = {9, 6, 8},
+            int64[4] parted = {2, 3, 9, 8}, int64 at0 = {0}, int64 at1 = {1}, int64 at2 = {2},
+            float scale = {0.6}, float divisor = {1.5}> {
+            all = MatMul(x, w)  packed = Reshape(all, three) """
+        + split
+        + """ sq = Mul(scale, q)  sk = Div(k, divisor)  tk = Transpose <perm = [0,1,3,2]> (sk)
+            s = MatMul(sq, tk)  p = Softmax(s)  y = MatMul(p, v) }""",
+        w=(24, 72),
+    )
+    assert len(kinds(compiled)) == 2
+    assert {"Mul_14", "Div_15"} <= set(compiled.kernels[-1].nodes)

@@ -256,6 +256,8 @@ class _Block:
             value = self._sums[i] * scale
             if zeroes_nan:  # Any total but 0 and NaN is at least 1.
                 value = tirx.Select(scale < 2, value, tirx.const(0, "float32"))
+            elif not isinstance(self._key_count, int):  # A sum over no keys is 0, and not 0 / 0.
+                value = tirx.Select(self._key_count > 0, value, tirx.const(0, "float32"))
             T.buffer_store(self._sums, value, [i])
 
     def _compute_scores(self, step: Expr, slot: Expr) -> None:

@@ -171,7 +171,7 @@ def _from_patch(
 ) -> tuple[Source | Resident, Rows]:
     shape = task.shape
     across, down, image = digits(block.row_tile, *patch.grid[::-1])
-    top, left = bound(as_int32(down) * patch.height), bound(as_int32(across) * patch.width)
+    top, left = bound(down * patch.height), bound(across * patch.width)
     region = Region(task.source, buffer, image, (top, left), group * shape.group_channels)
 
     def rows(row: Expr) -> tuple[Pixel, Expr]:
@@ -208,12 +208,13 @@ class _Windows:
         if shape.is_pointwise:
             return pixel.offset(self._placement) + first, 0, 0, 0
         plane, y, x = (
-            as_int32(index) * window.stride - window.pad_before
+            index * window.stride - window.pad_before
             for index, window in zip(
                 (pixel.plane, pixel.row, pixel.column), shape.windows, strict=True
             )
         )
-        return self._placement.pixel_offset(pixel.image, y, x, plane) + first, plane, y, x
+        address = self._placement.pixel_offset(pixel.image, y, x, plane) + first
+        return address, *map(as_int32, (plane, y, x))
 
     def locate(self, row: tuple[Expr, ...], column: Expr, step: Expr) -> tuple[Expr, Expr]:
         shape, (address, *corner) = self._shape, row

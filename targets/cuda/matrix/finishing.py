@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.arithmetic import Expr
@@ -15,6 +16,8 @@ from targets.cuda.matrix.tiling import FRAGMENT_COLUMNS, FRAGMENT_ROWS, BlockSha
 from targets.cuda.results import Access, Results
 from targets.cuda.spec import WARP
 from targets.epilogue import RESULT
+from targets.evaluation import as_index
+from targets.fusion import MAX_ELEMENTS
 from targets.loops import all_of, bound, when
 from targets.matrix_tasks import Matrix
 from targets.symbols import in_kernel
@@ -39,13 +42,21 @@ class Destination:
     along_rows: bool = False
 
 
+def strides_in(matrix: Matrix, buffer: Expr) -> tuple[Expr, Expr]:
+    """Of 64 bits, unless the buffer is known to be small enough for addresses of 32."""
+    size, strides = buffer.shape[0], (in_kernel(matrix.row_stride), in_kernel(matrix.column_stride))
+    if isinstance(size, tirx.IntImm) and int(size) <= MAX_ELEMENTS:
+        return strides
+    return as_index(strides[0]), as_index(strides[1])
+
+
 def matrix_results(matrix: Matrix, buffer: Expr, start: Expr, columns: Size) -> Results:
-    count = 1
+    count, (down, across) = 1, strides_in(matrix, buffer)
     if matrix.column_stride == 1:
         count = common_factor(COLUMNS_AT_ONCE, columns, matrix.start, matrix.row_stride)
 
     def address(row: Expr, column: Expr) -> Expr:
-        return start + row * in_kernel(matrix.row_stride) + column * in_kernel(matrix.column_stride)
+        return start + row * down + column * across
 
     return Results(RESULT, (), Access(buffer, address, count), count, SLOTS)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from targets.arithmetic import Arithmetic, Expr
 from targets.convolution import ceil_div
 from targets.cuda.matrix.feeds import Feed
-from targets.cuda.matrix.finishing import Destination, matrix_results
+from targets.cuda.matrix.finishing import Destination, matrix_results, strides_in
 from targets.cuda.matrix.gemm import blocks, scratch_for
 from targets.cuda.matrix.loading import StridedSource, limit_unless_whole
 from targets.cuda.matrix.tiling import Problem, Tiling, ranked_tilings
@@ -31,8 +31,8 @@ def tiles_of(
     limits: tuple[Expr, Expr],
 ) -> StridedSource:
     buffer, start = evaluator.buffers[matrix.parameter], evaluator.value(matrix.start)
-    strides = in_kernel(matrix.row_stride), in_kernel(matrix.column_stride)
-    return StridedSource(buffer, start, *strides, corner, advance, limits)
+    down, across = strides_in(matrix, buffer)
+    return StridedSource(buffer, start, down, across, corner, advance, limits)
 
 
 def rows_from(

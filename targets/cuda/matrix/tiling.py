@@ -219,9 +219,7 @@ class Tiling:
             fetched / gpu.l2_bytes,
             warps * instructions / SCHEDULERS,
         )
-        # These overlap, but not perfectly: the slowest counts in full, and the others in part.
-        whole = max(parts) + 0.2 * (sum(parts) - max(parts))
-        return whole, max(arithmetic * SCHEDULERS / warps, instructions)
+        return _overlapped(*parts), max(arithmetic * SCHEDULERS / warps, instructions)
 
     @property
     def _left_row_bytes(self) -> int:
@@ -253,10 +251,14 @@ class Tiling:
             ends += 2 * part
             waits += 3 * MEMORY_LATENCY + self.splits * part
         ahead = self.stages - 1 if problem.is_async(gpu) else 1
-        alone = steps * max(warp_step + STEP_LATENCY, MEMORY_LATENCY / ahead) + waits + ends
+        alone = steps * _overlapped(warp_step + STEP_LATENCY, MEMORY_LATENCY / ahead) + waits + ends
         busy, latency = blocks * (steps * step + ends), ceil_div(blocks, room) * alone
-        cycles = max(busy, latency) + 0.3 * min(busy, latency)
-        return cycles * (1 + PADDING_WEIGHT * (self.padding - 1))
+        return _overlapped(busy, latency) * (1 + PADDING_WEIGHT * (self.padding - 1))
+
+
+def _overlapped(*parts: float) -> float:
+    """They overlap, but not perfectly: the slowest counts in full, and the others in part."""
+    return max(parts) + 0.25 * (sum(parts) - max(parts))
 
 
 def _block_shapes(problem: Problem) -> Iterator[BlockShape]:

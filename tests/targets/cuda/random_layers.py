@@ -56,7 +56,7 @@ def convolution(seed):
         (1, pick(8, 12, 17, 24, 64, 96), pick(1, 9, 24, 70)),
         (1, pick(8, 12, 17, 24, 64, 96), pick(8, 32, 64)),
         (pick(2, 3), pick(1, 4, 8, 11), pick(3, 8, 12)),
-        (pick(2, 7, 12, 32), 1, 1),
+        (pick(2, 7, 12, 32), pick(1, 1, 2, 3, 4), pick(1, 1, 2, 3, 4, 16)),
     )
     taps, strides, dilations = (
         [pick(*choices) for _ in range(rank)]

@@ -78,6 +78,15 @@ def test_a_dynamic_batch_splits_the_depth_only_while_the_gpu_would_idle():
     assert written[400] < written[1]
 
 
+def test_an_attention_over_no_keys_gives_zeros():
+    model = parse_model(
+        "g (float[5,8] q, float[8,n] k, float[n,8] v) => (y) { s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }"
+    )
+    compiled = pipeline.compile(model, target="cuda:sm_80", device=DEVICE, verify=False)
+    assert kinds(compiled) == ["attention"]
+    np.testing.assert_array_equal(compiled.run(random_inputs(compiled.inputs, 0))["y"], 0)
+
+
 def test_a_head_too_wide_for_one_kernel_takes_three():
     model = parse_model(
         "g (float[6,520] q, float[520,7] k, float[7,520] v) => (y) { s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }"
