@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import onnx
 
-from frontends.traversal import names_read
+from frontends.traversal import all_nodes, names_read
 from pipeline.bisection.finding import Cause, Finding, described
 from pipeline.bisection.in_builds import BuildSearch
 from pipeline.bisection.keeping import by_harm, few_that_pass
@@ -29,8 +29,8 @@ from pipeline.verification.reference import ReferenceFailure
 
 # An error is put down to a rounding, up to this many times the mean square that it causes.
 _MARGIN = 16
-# As a share of a value's size: what rounding to ten bits does at most, and what float32 may do.
-_ONE_ROUNDING, _FLOAT32_ERROR = 2.0**-11, 2e-5
+# What rounding to ten bits does at most, as a share of the value.
+_ONE_ROUNDING = 2.0**-11
 # A node magnifies if its result's relative error is this many times that of its inputs.
 _MAGNIFICATION = 10
 _SUMMING = (
@@ -57,17 +57,20 @@ class PrecisionSearch(BuildSearch):
     def find(self) -> Finding:
         whole, halves = self._whole, self._halves
         if self._precision == "fp16" and (
-            found := find_overflow(whole, halves, self._real, self._outputs)
+            found := find_overflow(halves, self._real, self._outputs)
         ):
             confirmed = "Confirmed: with infinity there, onnxruntime gives the failed outputs."
-            return self._finding("overflow", found.node, found.node, str(found), confirmed)
+            step = next(node for node in whole.steps if node.name == found.node.name)
+            return self._finding("overflow", step, step, str(found), confirmed)
         before, after = self._cut()
         stretch, errors = self._stretch(before, after), self._own_errors(before, after)
         node, confirmation = whole.steps[after - 1], self._confirmation(after)
-        if not (wrong := self._unexplained(errors, stretch, half.with_short_mantissa)):
+        ours = self._ours_after(after)
+        if not (wrong := self._unexplained(errors, stretch, half.with_short_mantissa, ours)):
             return self._in_rounding(stretch, after, confirmation)
-        if self._precision == "fp16" and not self._unexplained(wrong, stretch, half.as_half):
-            return self._in_range(stretch, wrong, confirmation)
+        if self._precision == "fp16" and not self._unexplained(wrong, stretch, half.as_half, ours):
+            is_small = not self._unexplained(wrong, stretch, half.with_underflow, ours)
+            return self._in_range(stretch, is_small, confirmation)
         names = [error.name for error in wrong]
         node = next((n for n in whole.steps if {*n.output} & {*names}), node)
         notes = [
@@ -91,10 +94,12 @@ class PrecisionSearch(BuildSearch):
         rounding = half.as_half if self._precision == "fp16" else half.with_short_mantissa
         ranked = by_harm(whole, self._halves, [*self._failed], rounding)
         if finding.stage == "kernel" and finding.case:  # Rounding does not show where a fault is.
-            near = {node.name for node in finding.case.graph.model.graph.node}
+            near = {node.name for node in all_nodes(finding.case.graph.model.graph)}
             ranked.sort(key=lambda name: name not in near)
         if names := few_that_pass([name for name in ranked if name not in kept], passes_with):
-            in_order = (node.name for node in whole.steps if node.name in names)
+            in_order = (
+                node.name for node in all_nodes(whole.graph.model.graph) if node.name in names
+            )
             return dataclasses.replace(finding, keep_fp32=(*kept, *in_order))
         note = "No list of nodes in fp32 mends it: use --precision fp32."
         return dataclasses.replace(finding, notes=(*finding.notes, note))
@@ -109,7 +114,11 @@ class PrecisionSearch(BuildSearch):
         return [node for node in whole.steps[:after] if node.name in names]
 
     def _unexplained(
-        self, errors: Sequence[OutputComparison], stretch: list[onnx.NodeProto], rounding: Rounding
+        self,
+        errors: Sequence[OutputComparison],
+        stretch: list[onnx.NodeProto],
+        rounding: Rounding,
+        ours: Arrays,
     ) -> list[OutputComparison]:
         try:
             rounded = self._halves.run(stretch, rounding)
@@ -119,19 +128,20 @@ class PrecisionSearch(BuildSearch):
         def is_explained(error: OutputComparison) -> bool:
             right = self._whole.values[error.name]
             spread = mean_square_error(rounded[error.name], right)
-            if error.mse is None or (error.note and error.note.startswith("NaN")):
+            if mean_square_error(ours[error.name], right) == np.inf:
                 return error.passed or spread == np.inf
-            floor = (_FLOAT32_ERROR * (error.scale or 0)) ** 2
-            return error.passed or error.mse <= _MARGIN * spread + floor < np.inf
+            if not spread:  # Made earlier, from values that the two builds store differently.
+                return error.passed
+            floor = (2 * _ONE_ROUNDING) ** 2 * _mean_square(right)
+            return (error.mse or 0) <= _MARGIN * spread + floor < np.inf
 
         return [error for error in errors if not is_explained(error)]
 
     def _in_range(
-        self, stretch: list[onnx.NodeProto], wrong: list[OutputComparison], confirmation: str
+        self, stretch: list[onnx.NodeProto], is_small: bool, confirmation: str
     ) -> Finding:
         """A half's digits would do, so its range is at fault."""
         halves = self._halves
-        is_small = not self._unexplained(wrong, stretch, half.with_underflow)
         read = [(n, name, x) for n in stretch for name, x in halves.read_by(n).items()]
         if is_small:
             reader, name, array = min(read, key=lambda each: half.magnitude(each[2]) or np.inf)
@@ -202,6 +212,10 @@ class PrecisionSearch(BuildSearch):
         yield self._to_outputs({name: x for name, x in given.items() if name not in self._failed})
 
 
+def _mean_square(array: np.ndarray) -> float:
+    return mean_square_error(np.where(np.isfinite(array), 0, array), array)
+
+
 def _relative_error(found: np.ndarray, right: np.ndarray) -> float:
-    size = mean_square_error(np.where(np.isfinite(right), 0, right), right)
+    size = _mean_square(right)
     return float(np.sqrt(mean_square_error(found, right) / size)) if size else 0.0

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx
 
+from frontends.traversal import all_nodes, nested_graphs
 from pipeline.verification import halves as half
 from pipeline.verification.comparison import mean_square_error
 from pipeline.verification.halves import Halves, Rounding
@@ -47,7 +48,13 @@ def by_harm(
         is_product = halves.multiplies(node)
         return -harm(position, node) * (_PRODUCT_WEIGHT if is_product else 1), not is_product
 
-    return [whole.steps[position].name for position in sorted(range(len(whole.steps)), key=rank)]
+    ranked = (whole.steps[position] for position in sorted(range(len(whole.steps)), key=rank))
+    return [name for node in ranked for name in _with_inner(node)]
+
+
+def _with_inner(node: onnx.NodeProto) -> list[str]:
+    """Keeping a loop or a branch does not keep the nodes in it."""
+    return [node.name, *(each.name for graph in nested_graphs(node) for each in all_nodes(graph))]
 
 
 def few_that_pass(

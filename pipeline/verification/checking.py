@@ -287,7 +287,7 @@ def _precision_advice(
         whole = Dissected(graph, definitions, failure.inputs)
         ours = dict(zip(whole.outputs, failure.ours, strict=True))
         halves = Halves(whole, manifest)
-        if precision == "fp16" and (found := find_overflow(whole, halves, ours, failure.outputs)):
+        if precision == "fp16" and (found := find_overflow(halves, ours, failure.outputs)):
             return [str(found), OVERFLOW_REMEDY]
         if node := first_choice(whole, [o.name for o in failure.outputs if not o.passed]):
             lines.append(

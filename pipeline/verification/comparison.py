@@ -62,7 +62,7 @@ def compare_output(
     finite = np.isfinite(ours) & np.isfinite(expected)
     a, b = ours[finite].astype(np.float64), expected[finite].astype(np.float64)
     is_float = expected.dtype.kind == "f"
-    scale = scale_of(b)
+    scale = scale_of(expected[np.isfinite(expected)].astype(np.float64))
     fraction = tolerance.fraction if is_float else 0.0
     atol = max(fraction * scale, tolerance.floor) if tolerance.atol is None else tolerance.atol
     rtol = fraction if tolerance.rtol is None else tolerance.rtol

@@ -68,7 +68,7 @@ class Halves:
     """
 
     def __init__(self, whole: Dissected, manifest: Manifest) -> None:
-        self._whole, self._kept = whole, set(manifest.keep_fp32)
+        self.whole, self.manifest, self._kept = whole, manifest, set(manifest.keep_fp32)
         self._functions = {(f.domain, f.name) for f in whole.graph.model.functions}
         self._makers = {name: node for node in whole.steps for name in node.output}
         self._constant = functools.cache(lambda name: whole.evaluate([name], {})[name])
@@ -87,8 +87,8 @@ class Halves:
             for name in kernel.nodes:
                 kernels[name].add(kernel.name)
         feeding: set[str] = set()
-        leaving, exact = set(), set(self._whole.outputs)
-        for node in reversed(self._whole.steps):
+        leaving, exact = set(), set(self.whole.outputs)
+        for node in reversed(self.whole.steps):
             read = names_read(node)
             if self.multiplies(node) or feeding.intersection(node.output):
                 feeding.update(read)
@@ -102,7 +102,7 @@ class Halves:
 
     def read_by(self, node: onnx.NodeProto) -> Arrays:
         """Its inputs that may be rounded, with their right values."""
-        whole, read = self._whole, names_read(node)
+        whole, read = self.whole, names_read(node)
         factors = list(node.input[:2]) if node.op_type in _PRODUCTS else read
         names = [n for n in read if n in self._stored or (self.multiplies(node) and n in factors)]
         arrays = {
@@ -114,18 +114,18 @@ class Halves:
 
     def run(self, nodes: Iterable[onnx.NodeProto], rounding: Rounding) -> Arrays:
         """All values, after these nodes have run on rounded inputs. Raises `ReferenceFailure`."""
-        values = dict(self._whole.values)
+        values = dict(self.whole.values)
         for node in nodes:
             rounded = {n: rounding(values.get(n, x)) for n, x in self.read_by(node).items()}
             given = {name: array for name, array in values.items() if name not in node.output}
-            values |= self._whole.evaluate([n for n in node.output if n in values], given | rounded)
+            values |= self.whole.evaluate([n for n in node.output if n in values], given | rounded)
         return values
 
     def origin(
         self, name: str, is_outside: Callable[[np.ndarray], bool]
     ) -> tuple[onnx.NodeProto, str] | None:
         """Where a value first left half's range: the node, and its output. None if no node did."""
-        values, found = self._whole.values, None
+        values, found = self.whole.values, None
         while name in self._makers:
             found = self._makers[name], name
             read = (n for n in names_read(found[0]) if n in values and is_outside(values[n]))

@@ -45,8 +45,9 @@ class Overflow:
 
 
 def find_overflow(
-    whole: Dissected, halves: Halves, ours: Arrays, outputs: Sequence[OutputComparison]
+    halves: Halves, ours: Arrays, outputs: Sequence[OutputComparison]
 ) -> Overflow | None:
+    halves = Halves(whole := halves.whole.inlined(), halves.manifest)
     failed = {output.name: output for output in outputs if not output.passed}
     readers: dict[str, onnx.NodeProto] = {}
     for node in whole.nodes_for(failed):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 import onnx
 from onnx import helper
+from onnx.inliner import inline_local_functions
 
 from frontends.custom.definitions import Definitions
 from frontends.naming import tensor_type
@@ -43,6 +44,17 @@ class Dissected:
         read = {*self.outputs, *(name for node in self.steps for name in names_read(node))}
         names = [n for node in self.steps for n in node.output if n and n in read]
         self.values = inputs | self.evaluate([*filter(self.is_plain, names)], {})
+
+    def inlined(self) -> "Dissected":
+        """With the bodies of local functions in place. Their nodes take the caller's name."""
+        if not (functions := {(f.domain, f.name) for f in self.graph.model.functions}):
+            return self
+        model = inline_local_functions(self.graph.model)
+        whole = Dissected(self.graph.with_graph(model), self._definitions, self.inputs)
+        for call in (node for node in self.steps if (node.domain, node.op_type) in functions):
+            for node in whole.nodes_for(call.output, call.input):
+                node.name = call.name
+        return whole
 
     def is_plain(self, name: str) -> bool:
         """Sequences, and types that numpy lacks, cannot pass from one part to the next."""
@@ -124,5 +136,7 @@ class Dissected:
         known = self.inputs | given
         if wanted := [name for name in dict.fromkeys(outputs) if name not in known]:
             part, feeds = self.part(wanted, given)
+            for node in part.model.graph.node:  # Those that `inlined` gives are not unique.
+                node.name = ""
             known |= zip(wanted, Reference(part, self._definitions).run(feeds), strict=True)
         return {name: known[name] for name in outputs}

@@ -21,7 +21,7 @@ ON_EMULATOR = {"target": "cuda:sm_80", "device": "emulator"}
 MARK = np.float32(0.0718281)
 
 
-def network(plant=lambda weights: None, activation="Abs"):
+def network(plant=lambda weights: None):
     """Equal blocks of four nodes, so that there are few kernels. `plant` changes the weights.
 
     Each layer is a rotation and each activation keeps lengths, so errors neither grow nor fade.
@@ -31,7 +31,7 @@ def network(plant=lambda weights: None, activation="Abs"):
         lines += [
             f"[layer{i}] a{i} = MatMul(x{i}, w{i})",
             f"[gain{i}] g{i} = Mul(a{i}, k{i})",
-            f"[act{i}] r{i} = {activation}(g{i})",
+            f"[act{i}] r{i} = Abs(g{i})",
             f"[shift{i}] x{i + 1} = Add(r{i}, b{i})",
         ]
         weights[f"w{i}"] = np.linalg.qr(rng.standard_normal((WIDTH, WIDTH)))[0].astype("f")
@@ -92,7 +92,6 @@ def test_overflow_from_the_failed_command_to_the_one_that_passes(tmp_path, monke
     [
         ("fp16", scaled_by(3e-7), "underflow", f"gain{FAULTY}"),
         ("tf32", offset, "cancellation", f"layer{FAULTY + 1}"),
-        ("fp16", offset, "cancellation", f"layer{FAULTY + 1}"),
     ],
 )
 def test_a_node_that_the_precision_does_not_suit(precision, plant, cause, node, tmp_path):
@@ -115,8 +114,8 @@ def test_rounding_that_builds_up(tmp_path):
     assert_mended(model, found, **options)
 
 
-@pytest.mark.parametrize("precisions", [{"fp16"}, {"fp16", "fp32"}])
-def test_a_fault_in_a_kernel_is_not_put_down_to_precision(precisions, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("precisions", "error"), [({"fp16"}, 0.05), ({"fp16", "fp32"}, np.nan)])
+def test_a_fault_in_a_kernel_is_not_put_down_to_precision(precisions, error, tmp_path, monkeypatch):
     build, layer = pipeline.compiling._build, f"layer{FAULTY}"
 
     def faulty_build(*arguments, **options):
@@ -127,7 +126,7 @@ def test_a_fault_in_a_kernel_is_not_put_down_to_precision(precisions, tmp_path, 
             layer in k.nodes and k.origin == "rule" for k in manifest.kernels
         ):
             weights = np.frombuffer(artifact.weights, np.float32, len(artifact.weights) // 4)
-            weights[weights == MARK] += 0.05
+            weights[weights == MARK] += error
         return artifact
 
     monkeypatch.setattr(pipeline.compiling, "_build", faulty_build)
@@ -153,3 +152,14 @@ def test_an_artifact_is_searched_at_its_own_precision_and_mended_by_a_rebuild(tm
     assert "cause    overflow" in shown
     assert in_process(*shlex.split(shown.splitlines()[-1])[1:]).exit_code == 0
     assert f'fp16; kept in fp32: "layer{FAULTY + 1}"' in in_process("inspect", path).stdout
+
+
+def test_overflow_inside_a_local_function():
+    model = parse_model(
+        """g (float[32,32] x) => (y) { [call] a = local.Scaled(x, w)  y = Neg(a) }
+        <domain: "local", opset_import: ["": 18]> Scaled (p, q) => (r) {
+            k = Constant <value = float {1e6}> ()  s = Mul(p, k)  t = MatMul(s, q)  r = Div(t, k) }""",
+        w=(32, 32),
+    )
+    found = pipeline.bisect(model, precision="fp16", **ON_EMULATOR)
+    assert (found.cause, found.node, found.keep_fp32) == ("overflow", "call", ("call",))

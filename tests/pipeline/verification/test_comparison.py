@@ -29,6 +29,10 @@ def test_a_mask_s_fill_does_not_excuse_errors():
     assert not compare([-1e9, 1.0, 2.5], [-1e9, 1.0, 2.0]).passed
 
 
+def test_the_scale_is_the_reference_s_whatever_ours_holds():
+    assert compare(VALUES * np.float32("nan"), VALUES).scale == 4
+
+
 def test_the_user_s_tolerance_wins():
     assert compare(VALUES + 0.5, VALUES, atol=0.6).passed
     assert compare(VALUES * 1.05, VALUES, atol=0, rtol=0.1).passed
