@@ -38,9 +38,9 @@ MAX_BYTES = 50_000_000
 TARGETS = ("cuda:t4", "cuda:h100,a100")
 # What each target must have in each precision: kernels' names, and the cases that they handle.
 FAMILIES = frozenset({
-    "attention", "depthwise", "few_rows", "fused", "gemm", "gemm_split", "implicit_conv",
-    "implicit_conv_split", "product", "product_split", "thin_conv", "generic", "grouped",
-    "transposed", "dynamic batch", "dynamic sequence",
+    "attention", "depthwise", "few_rows", "fused", "gemm", "gemm_split", "halo_conv",
+    "implicit_conv", "implicit_conv_split", "product", "product_split", "thin_conv", "generic",
+    "grouped", "transposed", "dynamic batch", "dynamic sequence",
 })  # fmt: skip
 FP32_FAMILIES = frozenset({"direct_conv"})
 _LAUNCHER = "import sys\n\nfrom hardware_check.running import main\n\nsys.exit(main())\n"
@@ -205,6 +205,8 @@ def main(words: Sequence[str] | None = None) -> int:
         return error.exit_code
     size, faults = arguments.output.stat().st_size, uncovered(builds)
     print(f"Wrote {arguments.output}: {len(builds)} builds in {size / 1e6:.1f} MB")
+    if faults:
+        faults[-1] += ".\n       Pack every model, or add layers to hardware_check/networks.py."
     if size >= MAX_BYTES:
         faults.append(f"it must be under {MAX_BYTES / 1e6:.0f} MB; pack fewer targets")
     for fault in faults:

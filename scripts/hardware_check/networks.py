@@ -141,7 +141,7 @@ class Encoder(nn.Module):
 def odd_convolutions() -> Any:
     """With channel counts that fill no tile."""
     return nn.Sequential(
-        *_activated(nn.ReLU, _conv(3, 40, 3), _conv(40, 72, 3, 2, groups=4)),
+        *_activated(nn.ReLU, _conv(3, 40, 7), _conv(40, 72, 3, 2, groups=4)),
         *_activated(nn.SiLU, _conv(72, 72, 5, groups=72), _conv(72, 50, 1)),
         nn.ConvTranspose2d(50, 21, 4, stride=2, padding=1),
     )
@@ -186,7 +186,9 @@ NETWORKS = {
     "minilm": Network(lambda: Encoder(30522, 384, 12, 6), **_text(30522, (1, 128))),
     "u-net": Network(u_net, {"x": (1, 3, 184, 248)}),
     "dynamic-convolutions": Network(
-        odd_convolutions, {"x": ("batch", 3, 38, 46)}, ({"batch": 1}, {"batch": 5})
+        odd_convolutions,
+        {"x": ("batch", 3, "height", 46)},
+        ({"batch": 1, "height": 21}, {"batch": 5, "height": 38}),
     ),
     "dynamic-encoder": Network(
         lambda: Encoder(1000, 128, 2, 2),
