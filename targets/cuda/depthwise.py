@@ -80,7 +80,9 @@ def depthwise_candidates(task: ConvTask, gpu: CudaSpec) -> Iterator[Candidate]:
 
 
 def _kernel(task: ConvTask, share: _Share) -> Kernel:
-    shape, dtype = task.shape, tile_type(task.precision)
+    shape = task.shape
+    # A depthwise layer has so few weights that rounding them would only add error and conversions.
+    dtype = "float32" if shape.group_channels == 1 else tile_type(task.precision)
     extents = (
         shape.filters // share.filters,
         ceil_div(in_kernel(shape.columns.outputs), share.columns),
