@@ -51,7 +51,8 @@ class EmulatorCounts:
 
 @dataclass(frozen=True)
 class Verification:
-    """`device` is where the model ran, and in what `precision`. `reason` says why it was skipped.
+    """`device` is where the model ran, and in what `precision`. `reason` says why it was skipped,
+    or names the overflow that made it fail.
 
     `export` is the comparison of the ONNX with the framework that it came from, if there was one.
     """

@@ -130,7 +130,8 @@ def check_artifact(
     verification = _verdict(trials, origin, artifact, judge.reference.name + note)
     if verification.status == "failed":
         sample = next(trial.failure for trial in trials if trial.failure)
-        advice = _precision_advice(manifest, graph, definitions, sample)
+        overflow, advice = _precision_advice(manifest, graph, definitions, sample)
+        verification = dataclasses.replace(verification, reason=overflow)
         message = _failure_message(artifact, verification, definitions, name, advice)
         raise VerificationError(message, verification)
     return verification
@@ -279,22 +280,23 @@ def differences(verification: Verification) -> list[str]:
 
 def _precision_advice(
     manifest: Manifest, graph: StoredModel, definitions: Definitions, failure: Sample
-) -> list[str]:
+) -> tuple[str | None, list[str]]:
+    """The overflow that is the cause, if one is; and the lines for the error."""
     if (precision := manifest.precision) == "fp32":
-        return []
+        return None, []
     lines = [f"`bisect` tells the rounding of {precision} from a fault of ours."]
     with contextlib.suppress(ReferenceFailure):
         whole = Dissected(graph, definitions, failure.inputs)
         ours = dict(zip(whole.outputs, failure.ours, strict=True))
         halves = Halves(whole, manifest)
         if precision == "fp16" and (found := find_overflow(halves, ours, failure.outputs)):
-            return [str(found), OVERFLOW_REMEDY]
+            return str(found), [str(found), OVERFLOW_REMEDY]
         if node := first_choice(whole, [o.name for o in failure.outputs if not o.passed]):
             lines.append(
                 f'Node "{node.name}" ({node.op_type}) makes a choice, which rounding can change '
                 "near a tie. Try real --inputs, or compare the values before it."
             )
-    return [*lines, "--atol and --rtol set the tolerance."]
+    return None, [*lines, "--atol and --rtol set the tolerance."]
 
 
 def _failure_message(

@@ -149,3 +149,11 @@ def test_what_follows_from_a_near_tie_fails_and_names_the_choice():
         "[choice] i = ArgMax <axis = 1> (s)  y = GatherElements <axis = 1> (x, i)"
     )
     assert 'Node "choice" (ArgMax) makes a choice' in failure_of(model)
+
+
+def test_the_result_and_the_report_name_the_overflow(tmp_path):
+    model, page = large_between("y = Identity(e)"), tmp_path / "out.html"
+    with pytest.raises(pipeline.VerificationError) as caught:
+        pipeline.compile(model, precision="fp16", report=page, **ON_EMULATOR)
+    assert caught.value.verification.reason.startswith('fp16 overflow: node "grow"')
+    assert "fp16 overflow: node &#34;grow&#34;" in page.read_text()
