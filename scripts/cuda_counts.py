@@ -29,6 +29,8 @@ PRECISIONS = ("fp32", "tf32", "fp16")
 GPUS = ("t4", "a100", "l4", "rtx4090", "h100")
 MOST_LAUNCHES = {"super-resolution": 5, "resnet-18": 26, "minilm": 48}
 LEAST_ON_TENSOR_CORES, MOST_PADDING, LEAST_SECTOR_USE = 0.9, 1.25, 0.9
+# Of an output's scale. Verification itself also allows a share of each element.
+MOST_ERROR = 1e-2
 _NOT_DENSE = ("fused", "depthwise")
 
 
@@ -49,11 +51,13 @@ def accuracy(path: Path) -> bool:
         except pipeline.VerificationError as error:
             return error.verification
 
-    results = {precision: verified(precision) for precision in PRECISIONS}
-    for precision, result in results.items():
-        errors = [(o.max_abs_error or 0) / (o.scale or 1) for o in result.outputs]
-        print(f"  {precision}: {result.status}, error {max(errors, default=0):.1e} of scale")
-    return all(result.passed for result in results.values())
+    holds = True
+    for precision in PRECISIONS:
+        result = verified(precision)
+        error = max(((o.max_abs_error or 0) / (o.scale or 1) for o in result.outputs), default=0)
+        print(f"  {precision}: {result.status}, error {error:.2e} of scale")
+        holds &= result.passed and error <= MOST_ERROR
+    return holds
 
 
 def counts(path: Path) -> bool:
