@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 
+from pipeline.build_options import with_inner_nodes_kept
 from pipeline.custom_kernels import unpack_expressions
 from pipeline.importer.relax_frontend import import_model
 from pipeline.onnx_signature import Interface
@@ -45,7 +46,9 @@ def import_and_build(
     module, origins, interface = import_model(
         model, data, unpack_expressions(expressions), undefined
     )
-    return build(module, origins, options, folder, progress), interface
+    return build(
+        module, origins, with_inner_nodes_kept(options, model), folder, progress
+    ), interface
 
 
 def build_candidate(

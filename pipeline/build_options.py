@@ -1,5 +1,6 @@
 """From the user's options to those of a build, or to an error that says why they do not go."""
 
+import dataclasses
 import os
 import typing
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 import onnx
 
 from frontends.naming import unknown_name
-from frontends.traversal import all_nodes
+from frontends.traversal import all_nodes, nested_graphs
 from pipeline.errors import UsageError
 from pipeline.target_names import resolve_target
 from targets.cuda.spec import FIRST_WITH_TF32, CudaSpec
@@ -65,3 +66,10 @@ def check_kept_nodes(options: BuildOptions, model: onnx.ModelProto) -> None:
     for name in options.keep_fp32:
         if name not in names:
             raise unknown_name("node", name, names)
+
+
+def with_inner_nodes_kept(options: BuildOptions, model: onnx.ModelProto) -> BuildOptions:
+    """To keep a branch or a loop in fp32 is to keep all that is in it."""
+    kept = (node for node in all_nodes(model.graph) if node.name in options.keep_fp32)
+    inner = (each.name for node in kept for body in nested_graphs(node) for each in all_nodes(body))
+    return dataclasses.replace(options, keep_fp32=(*options.keep_fp32, *inner))

@@ -10,17 +10,17 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.arithmetic import Arithmetic, Expr
-from targets.convolution import ceil_div, round_up
-from targets.cuda.addressing import CHUNK_BYTES, as_int32
+from targets.convolution import ceil_div
+from targets.cuda.addressing import as_int32
 from targets.cuda.device import call, named, pointer, registers, synchronize
-from targets.cuda.launch import MAX_REGISTERS, REGISTER_MARGIN, Launch, assured_blocks, launch
-from targets.cuda.matrix.feeds import Feed, chunk_length
+from targets.cuda.launch import Launch, assured_blocks, launch
+from targets.cuda.matrix.attention_tiling import STAGES, AttentionTiling, ranked_attention_tilings
+from targets.cuda.matrix.feeds import Feed
 from targets.cuda.matrix.finishing import warp_corner, write_sums
 from targets.cuda.matrix.loading import (
     Loader,
@@ -30,14 +30,10 @@ from targets.cuda.matrix.loading import (
     shared_memory,
     shared_view,
 )
-from targets.cuda.matrix.product import feed_of, rows_from, tiles_of
+from targets.cuda.matrix.product import rows_from, tiles_of
 from targets.cuda.matrix.score_terms import masks_in, zeroes_nan
 from targets.cuda.matrix.tiling import (
-    ADDRESS_REGISTERS,
     FRAGMENT_COLUMNS,
-    FRAGMENT_ROWS,
-    PADDING_WEIGHT,
-    BlockShape,
 )
 from targets.cuda.spec import WARP, CudaSpec
 from targets.evaluation import Evaluator
@@ -53,92 +49,11 @@ from targets.loops import (
 )
 from targets.matrix_tasks import AttentionTask, Matrix, given
 from targets.symbols import in_kernel
-from targets.terms import Term, Value, iterations, nominal
-
-STAGES = 2
-
-
-@dataclass(frozen=True)
-class AttentionTiling:
-    """A block has `warps` warps, and takes `keys` keys at each step."""
-
-    task: AttentionTask
-    warps: int
-    keys: int
-
-    @property
-    def shape(self) -> BlockShape:
-        """Of the result."""
-        return BlockShape(1, round_up(self.task.width, 16) // FRAGMENT_COLUMNS, self.warps, 1)
-
-    @property
-    def chunks(self) -> tuple[int, int]:
-        """In a row of queries or keys, and in one of values."""
-        length = chunk_length(self.task.precision)
-        return round_up(ceil_div(self.task.depth, length), 2), self.shape.columns // length
-
-    @property
-    def feeds(self) -> tuple[Feed, Feed, Feed]:
-        task = self.task
-        return (
-            feed_of(task, task.queries, task.depth),
-            feed_of(task, task.keys.transposed, task.depth),
-            feed_of(task, task.values, task.width),
-        )
-
-    @property
-    def tile_bytes(self) -> int:
-        depth, width = self.chunks
-        return (self.shape.rows * depth + STAGES * self.keys * (depth + width)) * CHUNK_BYTES
-
-    @property
-    def mask_pitch(self) -> int:
-        return self.keys + 8
-
-    def mask_rows(self, mask: Term) -> int:
-        return self.shape.rows if self.task.query in mask.axes else 1
-
-    @property
-    def shared_bytes(self) -> int:
-        masks = sum(4 * self.mask_rows(mask) * self.mask_pitch for mask in masks_in(self.task))
-        return max(self.tile_bytes + masks, self.shape.result_bytes)
-
-    def registers(self, gpu: CudaSpec) -> int:
-        held = sum(
-            ceil_div(self.keys * chunks, self.shape.threads) * (feed.registers_per_chunk(gpu) + 2)
-            for feed, chunks in zip(self.feeds[1:], self.chunks, strict=True)
-        )
-        return self.shape.sums + self.keys + held + ADDRESS_REGISTERS
-
-    def fits(self, gpu: CudaSpec) -> bool:
-        has_registers = self.registers(gpu) + REGISTER_MARGIN <= MAX_REGISTERS
-        return has_registers and self.shared_bytes <= gpu.dynamic_shared_bytes
-
-    def estimated_cost(self, gpu: CudaSpec) -> float:
-        """In pairs of a query and a key. A block's copies cost as much as 16 more queries."""
-        task, rows = self.task, self.shape.rows
-        count = iterations(task.batch) * ceil_div(nominal(task.query.extent), rows)
-        blocks = ceil_div(count, gpu.multiprocessors)
-        room = gpu.resident_blocks(self.shape.threads, self.registers(gpu), self.shared_bytes)
-        steps = ceil_div(nominal(task.key.extent), self.keys)
-        # Fewer than four warps leave some of a multiprocessor's schedulers idle.
-        busy = min(min(blocks, room) * self.warps / 4, 1)
-        padded = count * rows * steps * self.keys / iterations((*task.batch, task.query, task.key))
-        cost = blocks * steps * (self.keys + 16) * (rows + FRAGMENT_ROWS) / busy
-        return cost * (1 + PADDING_WEIGHT * (padded - 1))
+from targets.terms import Term, Value
 
 
 def attention_candidates(task: AttentionTask, gpu: CudaSpec) -> Iterator[Candidate]:
-    """None unless a head's sizes are fixed, and small enough for registers and shared memory."""
-    if not isinstance(task.depth, int) or not isinstance(task.width, int):
-        return
-    queries, keys = (round_up(nominal(a.extent), FRAGMENT_ROWS) for a in (task.query, task.key))
-    tilings = (
-        AttentionTiling(task, warps, step)
-        for warps, step in itertools.product((4, 8, 2, 1), (64, 32, 16))
-        if warps * FRAGMENT_ROWS < 2 * queries and step < 2 * keys
-    )
-    for tiling in sorted((t for t in tilings if t.fits(gpu)), key=lambda t: t.estimated_cost(gpu)):
+    for tiling in ranked_attention_tilings(task, gpu):
         name = f"{tiling.shape.rows} queries {tiling.keys} keys"
         yield Candidate(name, functools.partial(_kernel, tiling, gpu))
 
@@ -165,10 +80,8 @@ class _Block:
         tile, item = digits(place.block, down)
         self._top, self._memory = bound(tile * shape.rows), shared_memory(tiling.shared_bytes)
         self._evaluator = Evaluator(Arithmetic("local"), buffers).at(positions(item, task.batch))
-        self._query_count, self._key_count = (
-            in_kernel(task.query.extent),
-            in_kernel(task.key.extent),
-        )
+        self._query_count = in_kernel(task.query.extent)
+        self._key_count = in_kernel(task.key.extent)
         self._queries = SharedTiles(self._memory, 0, shape.rows, depth)
         self._keys = SharedTiles(self._memory, self._queries.size, tiling.keys, depth)
         after_keys = self._keys.start + STAGES * self._keys.size
@@ -206,9 +119,8 @@ class _Block:
             call(named("invert_totals"), pointer(self._totals))
             synchronize()
             pipeline([keys, values], STAGES, 0, steps, self._weighted_step)
-        to = rows_from(
-            task.result, self._evaluator, (self._top, 0), (task.query.extent, task.width)
-        )
+        sizes = task.query.extent, task.width
+        to = rows_from(task.result, self._evaluator, (self._top, 0), sizes)
         write_sums(shape, self._sums, self._memory, self._thread, to)
 
     def _loader(
@@ -268,15 +180,8 @@ class _Block:
             T.buffer_store(scores, tirx.const(0, "float32"), [i])
         layouts = self._queries.layout, self._keys.layout
         multiply = named("multiply", named(task.precision), 1, self._fragments, *layouts, False)
-        call(
-            multiply,
-            pointer(scores),
-            self._queries.at(0),
-            self._warp_top,
-            0,
-            self._keys.at(slot),
-            0,
-        )
+        queries, keys = self._queries.at(0), self._keys.at(slot)
+        call(multiply, pointer(scores), queries, self._warp_top, 0, keys, 0)
         if self._masks:
             synchronize()
         self._update_scores(step, task.score, "product", scores.__getitem__, beyond=-math.inf)
@@ -315,9 +220,8 @@ class _Block:
             held = {mask: registers(2) for mask in self._masks}
             for mask, start in self._masks.items():
                 place = start + row % tiling.mask_rows(mask) * tiling.mask_pitch + column
-                call(
-                    named("load_floats", 2), pointer(held[mask]), pointer(self._floats, place), True
-                )
+                staged = pointer(self._floats, place)
+                call(named("load_floats", 2), pointer(held[mask]), staged, True)
             with T.serial(2, unroll=True) as i:
                 masks = {m: x[i] > 0 if m.dtype == "bool" else x[i] for m, x in held.items()}
                 yield 2 * pair + i, row, column + i, masks

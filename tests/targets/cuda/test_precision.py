@@ -71,6 +71,18 @@ def test_overflow_gives_infinity_unless_the_nodes_are_kept():
     assert pipeline.rebuild(kept, verify=False, device=DEVICE).run({"x": x})["y"][0, 0] == 1e5
 
 
+def test_a_branch_is_kept_with_all_that_is_in_it():
+    model = parse_model(
+        """g (float[8,16] x, bool c) => (y) { [choice] y = If(c) <
+            then_branch = t () => (float[8,16] p) { p = MatMul(x, one) },
+            else_branch = e () => (float[8,16] n) { n = Neg(x) }> }""",
+        one=IDENTITY,
+    )
+    inputs = {"x": np.full((8, 16), 1e5, np.float32), "c": np.array(True)}
+    assert not np.isfinite(build(model).run(inputs)["y"]).any()
+    np.testing.assert_array_equal(build(model, keep_fp32=["choice"]).run(inputs)["y"], 1e5)
+
+
 @pytest.mark.parametrize("scale", [1e6, 1e-7])
 def test_a_layer_whose_weights_do_not_fit_stays_in_fp32(scale):
     rng = np.random.default_rng(0)
