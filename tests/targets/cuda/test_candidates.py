@@ -15,6 +15,7 @@ BUILDS = (
     ("cuda:sm_80", "fp16"), ("cuda:sm_75", "fp16"), ("cuda:sm_80", "tf32"), ("cuda:sm_80", "fp32"),
     ("cuda:sm_89", "fp16"), ("cuda:sm_75", "fp32"),
 )  # fmt: skip
+COPIES = 4
 
 
 def check_random_layer(seed):
@@ -33,20 +34,20 @@ def test_random_layers(seed):
 
 
 @pytest.mark.parametrize(
-    ("precision", "shape", "weights", "layer", "copies", "families"),
+    ("precision", "shape", "weights", "layer", "families"),
     [
-        ("fp16", (5, 4, 64), (8, 64, 3, 3), "{m} = Transpose <perm = [0,3,1,2]> ({x})  {y} = Conv <pads = [1,1,1,1]> ({m}, w)", 5, {"implicit_conv", "implicit_conv_split", "finish"}),
-        ("fp32", (3, 5, 6), (7, 3, 3, 3), "{y} = Conv <strides = [2,1]> ({x}, w)", 6, {"thin_conv", "direct_conv", "finish"}),
-        ("tf32", (2, 20), (20, 13), "{y} = MatMul({x}, w)", 8, {"few_rows", "gemm", "finish"}),
-        ("fp16", (2, 5, 6), (2, 1, 3, 3), "{y} = Conv <group = 2> ({x}, w)", 7, {"depthwise", "finish"}),
-        ("fp16", (9, 9), (1,), "{m} = Transpose <perm = [0,2,1]> ({x})  {y} = MatMul({x}, {m})", 4, {"product", "finish"}),
-        ("fp16", (20, 8), (1,), "{m} = Transpose <perm = [0,2,1]> ({x})  {m}s = MatMul({x}, {m})  {m}p = Softmax({m}s)  {y} = MatMul({m}p, {x})", 4, {"attention"}),
-        ("fp32", (2, 600), (1,), "{y} = Softmax({x})", 6, {"fused"}),
+        ("fp16", (5, 4, 64), (8, 64, 3, 3), "{m} = Transpose <perm = [0,3,1,2]> ({x})  {y} = Conv <pads = [1,1,1,1]> ({m}, w)", {"halo_conv", "implicit_conv", "implicit_conv_split", "finish"}),
+        ("fp32", (3, 5, 6), (7, 3, 3, 3), "{y} = Conv <strides = [2,1]> ({x}, w)", {"thin_conv", "implicit_conv", "direct_conv", "finish"}),
+        ("tf32", (2, 20), (20, 13), "{y} = MatMul({x}, w)", {"few_rows", "gemm", "finish"}),
+        ("fp16", (2, 5, 6), (2, 1, 3, 3), "{y} = Conv <group = 2> ({x}, w)", {"depthwise", "finish"}),
+        ("fp16", (9, 9), (1,), "{m} = Transpose <perm = [0,2,1]> ({x})  {y} = MatMul({x}, {m})", {"product", "finish"}),
+        ("fp16", (20, 8), (1,), "{m} = Transpose <perm = [0,2,1]> ({x})  {m}s = MatMul({x}, {m})  {m}p = Softmax({m}s)  {y} = MatMul({m}p, {x})", {"attention"}),
+        ("fp32", (2, 600), (1,), "{y} = Softmax({x})", {"fused"}),
     ],
 )  # fmt: skip
-def test_every_candidate_of_a_small_layer(precision, shape, weights, layer, copies, families):
+def test_every_candidate_of_a_small_layer(precision, shape, weights, layer, families):
     """Each copy of the layer reads a part of a larger input, and so is a task of its own."""
-    rng, numbers = np.random.default_rng(0), range(copies)
+    rng, numbers = np.random.default_rng(0), range(COPIES)
     inputs = {f"a{i}": eighths(rng, i + 2, *shape) for i in numbers}
     declared = ", ".join(f"float{list(array.shape)} {name}" for name, array in inputs.items())
     body = " ".join(
@@ -58,10 +59,12 @@ def test_every_candidate_of_a_small_layer(precision, shape, weights, layer, copi
             <int64[1] zero = {{0}}, int64[1] one = {{1}}> {{ {body} }}""",
         w=eighths(rng, *weights),
     )
-    compiled = compile_in_turns(model, "cuda:sm_80", precision)
-    fraction = 2e-3 if "attention" in families else 2e-5
-    assert_close(compiled.run(inputs), run_onnxruntime(model, inputs), fraction)
-    names = (re.fullmatch(r"(\w+)_no(\d+)of(\d+)_\d+", k.name) for k in compiled.kernels if k.nodes)
-    built = [name.groups() for name in names if name]
-    assert {family for family, _, _ in built} == families
-    assert {int(turn) for _, turn, _ in built} == set(range(int(built[0][2])))
+    expected, built, count = run_onnxruntime(model, inputs), {}, 1
+    while len(built) < count:
+        compiled = compile_in_turns(model, "cuda:sm_80", precision, first := len(built))
+        assert_close(compiled.run(inputs), expected, 2e-3 if "attention" in families else 2e-5)
+        for kernel in compiled.kernels:
+            if kernel.nodes and (name := re.fullmatch(r"(\w+)_no(\d+)of(\d+)_\d+", kernel.name)):
+                built[int(name[2])], count = name[1], int(name[3])
+        assert len(built) > first
+    assert set(built.values()) == families
