@@ -37,8 +37,7 @@ FEWEST_BUILT = 4
 HEATS, FINALISTS, MOST_ROUNDS = 4, 3, 31
 # The part of the time that may go on building, and on building and the heats together.
 _BUILDING, _BEFORE_THE_FINAL = 0.7, 0.85
-# A candidate has hung when it takes so many times the rule's time, and so many seconds.
-HANG_FACTOR, HANG_SECONDS, _BUILD_SECONDS = 30, 10.0, 300.0
+_BUILD_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,6 @@ class _Race:
         self._entrants: dict[str, Entrant] = {}
         self._inputs: Sequence[TrialInput] = ()
         self._skipped: dict[str, str] = {}
-        self._timeout: float | None = None
         self._device = ""
 
     def run(self) -> Result:
@@ -143,14 +141,12 @@ class _Race:
         """Those whose result is the rule's, and whose code is not another's under a new name."""
         rule, *_ = built
         assert rule is not None
-        start = time.monotonic()
         for signed in (True, False):  # Positive inputs, if the kernel takes a log or a root.
             feeds = save_feeds(self._folder / f"feeds-{signed}", trial_feeds(self._inputs, signed))
-            (expected,) = self._stopwatch.outputs(dataclasses.replace(rule, feeds=feeds), None)
+            (expected,) = self._stopwatch.incumbent_outputs(dataclasses.replace(rule, feeds=feeds))
             if not np.isnan(expected).any():
                 break
         built = [entrant and dataclasses.replace(entrant, feeds=feeds) for entrant in built]
-        self._timeout = max(HANG_SECONDS, HANG_FACTOR * (time.monotonic() - start))
         fraction = trial_fraction(self._inputs, self._race.task.precision)
         self._entrants[self._rule] = dataclasses.replace(rule, feeds=feeds)
         codes = {rule.library.read_bytes()}
@@ -159,7 +155,7 @@ class _Race:
                 continue
             codes.add(code)
             try:
-                outputs = self._stopwatch.outputs(entrant, self._timeout)
+                outputs = self._stopwatch.outputs(entrant)
                 if note := disagreement(outputs, [expected], fraction):
                     raise InternalError(f"gave another result than the rule's: {note}.")
                 self._entrants[name] = entrant
@@ -186,7 +182,7 @@ class _Race:
     def _turn(self, entrant: Entrant) -> float:
         # A CPU run also copies its result. A GPU replays its launches as a graph, as a model does.
         by_kernel = self._rig.choice.kind == "cpu"
-        turn = self._stopwatch.turn(entrant, TURN_SECONDS, by_kernel, self._timeout)
+        turn = self._stopwatch.turn(entrant, TURN_SECONDS, by_kernel)
         self._device = turn.device
         calls = max(kernel.calls for kernel in entrant.manifest.kernels)
         return (sum(turn.kernels.values()) if by_kernel else turn.seconds) / calls

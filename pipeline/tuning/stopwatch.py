@@ -1,5 +1,6 @@
 """Run and time builds in a process of their own, so that one may crash or hang."""
 
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from pipeline.tuning.turns import Entrant, Turn
 from pipeline.workers import Worker
 
 _JOBS = "pipeline.tuning.turns"
+# A build has hung when it takes so many times as long as the incumbent did, and so many seconds.
+HANG_FACTOR, HANG_SECONDS = 30, 10.0
 
 
 class Stopwatch:
@@ -24,28 +27,32 @@ class Stopwatch:
     ) -> None:
         self._choice, self._environment, self._clock = choice, environment, clock
         self._worker = Worker(environment, _JOBS)
+        self._timeout: float | None = None
 
-    def outputs(self, entrant: Entrant, timeout: float | None) -> list[np.ndarray]:
-        return self._call("outputs_of", timeout, entrant, self._choice)
+    def incumbent_outputs(self, entrant: Entrant) -> list[np.ndarray]:
+        """This run has no time limit, and sets the limit for the later ones."""
+        self._timeout, start = None, time.monotonic()
+        outputs = self.outputs(entrant)
+        self._timeout = max(HANG_SECONDS, HANG_FACTOR * (time.monotonic() - start))
+        return outputs
 
-    def turn(
-        self, entrant: Entrant, seconds: float, by_kernel: bool, timeout: float | None
-    ) -> Turn:
-        return self._call(
-            "take_turn", timeout, entrant, self._choice, seconds, by_kernel, self._clock
-        )
+    def outputs(self, entrant: Entrant) -> list[np.ndarray]:
+        return self._call("outputs_of", entrant, self._choice)
+
+    def turn(self, entrant: Entrant, seconds: float, by_kernel: bool) -> Turn:
+        return self._call("take_turn", entrant, self._choice, seconds, by_kernel, self._clock)
 
     def close(self) -> None:
         self._worker.close()
 
-    def _call(self, job: str, timeout: float | None, *arguments: object) -> Any:
+    def _call(self, job: str, *arguments: object) -> Any:
         if not self._worker.is_alive:
             self._worker = Worker(self._environment)
             self._worker.call("starting", f"{_JOBS}:start")  # Outside the time limit.
         try:
-            return self._worker.call("running", f"{_JOBS}:{job}", *arguments, timeout=timeout)
+            return self._worker.call("running", f"{_JOBS}:{job}", *arguments, timeout=self._timeout)
         except TimeoutError:
-            raise InternalError(f"was still running after {timeout:.0f} s.") from None
+            raise InternalError(f"was still running after {self._timeout:.0f} s.") from None
         except PipelineError:
             self._worker.close()  # After one fault, a GPU fails every later launch.
             raise

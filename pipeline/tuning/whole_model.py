@@ -100,11 +100,12 @@ def time_model(
 
         save_feeds(folder / "feeds", _feeds(prepared, entrants[0].manifest, seed))
         try:
-            expected, *others = (stopwatch.outputs(entrant, None) for entrant in entrants)
+            expected = stopwatch.incumbent_outputs(entrants[0])
         except InputError as error:
             raise InputError(
                 f"{str(error).splitlines()[0]}\nGive real inputs with --inputs."
             ) from error
+        others = map(stopwatch.outputs, entrants[1:])
         fraction = default_fraction(prepared.reference.model)
         if builds[0].precision != "fp32":
             fraction = max(fraction, _LOWER_PRECISION_FRACTION)
@@ -162,9 +163,9 @@ def _timed(
             break
         for position in in_rotation(len(entrants), number):
             entrant, build = entrants[position], times[position]
-            whole = last[position] = turn = stopwatch.turn(entrant, _TURN_SECONDS, True, None)
+            whole = last[position] = turn = stopwatch.turn(entrant, _TURN_SECONDS, True)
             if rig.choice.kind != "cpu":
-                whole = stopwatch.turn(entrant, _TURN_SECONDS, False, None)
+                whole = stopwatch.turn(entrant, _TURN_SECONDS, False)
             busy += turn.busy
             build.seconds.append(whole.seconds)
             build.all_kernels.append(sum(turn.kernels.values()))

@@ -46,8 +46,8 @@ class Scripted(Stopwatch):
 
 
 def test_a_candidate_that_is_wrong_crashes_or_hangs_is_skipped(monkeypatch):
-    monkeypatch.setattr(race, "HANG_FACTOR", 0)
-    monkeypatch.setattr(race, "HANG_SECONDS", 3)
+    monkeypatch.setattr("pipeline.tuning.stopwatch.HANG_FACTOR", 0)
+    monkeypatch.setattr("pipeline.tuning.stopwatch.HANG_SECONDS", 3)
     options = build_options("cpu")
     options = dataclasses.replace(options, target=FaultyCpu(**vars(options.target)))
     model = parse_model("g (float[64,128] x) => (float[64,128] y) { y = Sqrt(x) }")
