@@ -10,7 +10,7 @@ import pytest
 import pipeline
 from tests.commands import tvm_pipeline
 from tests.manual import examples_of
-from tests.models import small_upscaler
+from tests.models import parse_model, small_upscaler
 
 BUILD_SYSTEM = """
 [build-system]
@@ -46,9 +46,11 @@ def test_a_model_compiles_through_an_outside_frontend_and_target(site, tmp_path)
 
 def test_a_target_s_own_back_end_does_the_build(site, monkeypatch):
     monkeypatch.syspath_prepend(site)
-    for target, origin in (("cpu", "rule"), ("plain", "generic")):
-        kernels = pipeline.compile(small_upscaler(), target=target).kernels
-        assert {kernel.origin for kernel in kernels if "conv" in kernel.name} == {origin}
+    model = parse_model(
+        "g (float[1,32,26,26] x) => (float[1,32,24,24] y) { y = Conv(x, w) }", w=(32, 32, 3, 3)
+    )
+    for target, name in (("cpu", "winograd_conv_0"), ("plain", "direct_conv_0")):
+        assert [kernel.name for kernel in pipeline.compile(model, target=target).kernels] == [name]
 
 
 def test_frontend_overrides_the_content(site, monkeypatch, tmp_path):
