@@ -14,15 +14,15 @@ TargetSpec = CpuSpec | CudaSpec
 
 @dataclass(frozen=True)
 class Choice:
-    """For the task with this key, `candidate` was found to be at least as fast as `rule`."""
+    """For the task with this key, `candidate` was the best of those that were `tried`."""
 
     key: str
-    rule: str
     candidate: str
+    tried: tuple[str, ...]
 
     def applies_to(self, candidates: Sequence[str]) -> bool:
         """Under other options or in another release, the rule may choose what it never met."""
-        return candidates[0] == self.rule and self.candidate in candidates
+        return candidates[0] in self.tried and self.candidate in candidates
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def tasks_of(model, options):
 
 def built_with(model, options, picks, device="auto"):
     """`picks` pairs each task with the name of a candidate."""
-    choices = tuple(Choice(task.key, task.candidates[0], name) for task, name in picks)
+    choices = tuple(Choice(task.key, name, task.candidates) for task, name in picks)
     with scratch_folder() as folder:
         prepared = prepare_source(model, folder, None, silent)
         options = dataclasses.replace(options, choices=choices)

@@ -59,7 +59,7 @@ class Result:
     winner: str
     rule_seconds: float
     seconds: float
-    tried: int
+    tried: tuple[str, ...]
     skipped: dict[str, str]
 
 
@@ -87,8 +87,8 @@ class _Race:
         with ThreadPoolExecutor(self._rig.builders) as builders:
             built = [*builders.map(self._build, range(len(self._race.task.candidates)))]
         self._admit(built)
-        tried = len(self._entrants)
-        heats = self._rounds([*self._entrants], 1, HEATS, _BEFORE_THE_FINAL)
+        tried = tuple(self._entrants)
+        heats = self._rounds([*tried], 1, HEATS, _BEFORE_THE_FINAL)
         # Noise only ever adds time.
         best = {name: min(times) for name, times in heats.items()}
         ranked = sorted(best.keys() - {self._rule}, key=best.__getitem__)

@@ -47,13 +47,13 @@ class Record:
     candidate: str
     rule_ms: float
     ms: float
-    tried: int
+    tried: tuple[str, ...]
     confirmed: bool
     time: str = field(default_factory=now)
 
     @property
     def choice(self) -> Choice:
-        return Choice(self.kernel, self.rule, self.candidate)
+        return Choice(self.kernel, self.candidate, self.tried)
 
 
 def target_key(target: TargetSpec) -> str:
@@ -111,7 +111,7 @@ def _parsed(path: Path, content: bytes) -> Iterator[Record]:
 def _record(data: dict[str, Any]) -> Record:
     """Keys that a later release added within the same version are ignored."""
     values = {each.name: data[each.name] for each in dataclasses.fields(Record)}
-    values["shapes"] = tuple(map(str, values["shapes"]))
+    values |= {name: tuple(map(str, values[name])) for name in ("shapes", "tried")}
     record = Record(**values)
     texts = record.kernel, record.target, record.device, record.rule, record.candidate, record.time
     if not all(isinstance(text, str) for text in texts):

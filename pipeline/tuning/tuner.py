@@ -313,8 +313,9 @@ class _Tuner:
                 and typical_ratio(after.kernels[key].seconds, before.kernels[key].seconds)
                 > 1 - _KEPT_LEAD
             ]
-            if losers and not is_last:
-                self._withdraw(losers)
+            self._withdraw(losers)
+            winners = [key for key in winners if key not in losers]
+            if losers and not (is_last and winners):
                 continue
             ratios = (
                 typical_ratio(after.seconds, before.seconds),
@@ -325,7 +326,7 @@ class _Tuner:
                 break
             for key in winners:
                 self._write(dataclasses.replace(self._records[key], confirmed=True, time=now()))
-            return comparison
+            return _without(losers, comparison)
         return None
 
     def _summary(self, comparison: Comparison | None) -> Tuning:
@@ -360,8 +361,17 @@ class _Tuner:
         return TunedKernel(
             kernel.name, kernel.nodes, kernel.calls, self._statuses.get(key, "untried"),
             kernel.task.candidates[0], record.candidate if record else None,
-            record.tried if record else None, before, after,
+            len(record.tried) if record else None, before, after,
         )  # fmt: skip
+
+
+def _without(withdrawn: Sequence[str], comparison: Comparison) -> Comparison:
+    """These kernels have the rule's times in both builds. The whole calls stay as measured."""
+    before, after = comparison.builds
+    kernels = after.kernels | {key: before.kernels[key] for key in withdrawn}
+    return dataclasses.replace(
+        comparison, builds=(before, dataclasses.replace(after, kernels=kernels))
+    )
 
 
 def _before_and_after(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:

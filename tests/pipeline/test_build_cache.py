@@ -159,7 +159,7 @@ def test_whatever_shapes_a_build_changes_its_key(key_of):
     larger_l2 = dataclasses.replace(OPTIONS.target, l2_bytes=2**21)
     variants = [
         {}, {"model": scaling(3)}, {"model": scaling(body="y = Add(x, w)")},
-        {"shapes": {"x": (512,)}}, {"options": dataclasses.replace(OPTIONS, precision="fp16")}, {"options": dataclasses.replace(OPTIONS, choices=(Choice("task", "rule", "winner"),))},
+        {"shapes": {"x": (512,)}}, {"options": dataclasses.replace(OPTIONS, precision="fp16")}, {"options": dataclasses.replace(OPTIONS, choices=(Choice("task", "winner", ("rule",)),))},
         {"options": dataclasses.replace(OPTIONS, opt_level=2)},
         {"options": dataclasses.replace(OPTIONS, winograd=False)},
         {"options": BuildOptions(CPU_LEVELS["x86-64-v2"])}, {"options": BuildOptions(larger_l2)},

@@ -54,7 +54,7 @@ def test_a_candidate_that_is_wrong_crashes_or_hangs_is_skipped(monkeypatch):
     (task,) = tasks_of(model, options).values()
     # The faulty ones would be the fastest.
     result = raced(task, options, Scripted(lambda position: {0: 1.0, 6: 0.5}.get(position, 0.1)))
-    assert (result.winner, result.rule_seconds, result.seconds, result.tried) == (
+    assert (result.winner, result.rule_seconds, result.seconds, len(result.tried)) == (
         "sound",
         1,
         0.5,
@@ -84,7 +84,7 @@ def test_kernels_with_indices_dynamic_sizes_or_part_of_a_result_run_alone():
     for task in (gather, part):
         task = dataclasses.replace(task, candidates=(task.candidates[0], task.candidates[-1]))
         result = raced(task, options, Scripted(lambda position: 1 - 0.01 * position))
-        assert (result.tried, result.skipped) == (2, {})
+        assert (len(result.tried), result.skipped) == (2, {})
         assert result.winner == task.candidates[0]  # One part in a hundred is within the noise.
 
 
@@ -115,7 +115,7 @@ def test_the_emulator_runs_a_cuda_race_only_with_another_clock_and_is_never_reco
     # Each reading is a second after the last, and each run makes two calls.
     result = raced(two, options, Stopwatch(choice, environment, itertools.count().__next__), choice)
     assert (result.winner, result.rule_seconds, result.skipped) == (task.candidates[0], 0.5, {})
-    assert result.tried == len(two.candidates)
+    assert result.tried == two.candidates
     with pytest.raises(pipeline.InternalError, match="emulator's time"):
         append_record(tmp_path / "records", changed(device=result.device))
     assert not (tmp_path / "records").exists()

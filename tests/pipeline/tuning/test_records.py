@@ -12,7 +12,7 @@ from targets.products import Choice
 HERE = build_options("cpu")
 RECORD = Record(
     "key", ("float32[1,8]",), "fp32", HERE.target.label, processor_name(), 2, "rule", "winner",
-    2.0, 1.0, 9, True, "2026-01-01T00:00:00",
+    2.0, 1.0, ("rule", "winner"), True, "2026-01-01T00:00:00",
 )  # fmt: skip
 
 
@@ -86,8 +86,9 @@ def test_records_apply_only_to_their_hardware():
     assert (winners(small, on_gpu), winners(large, on_gpu)) == (["winner"], [])
 
 
-def test_a_choice_needs_its_candidate_and_the_rule_that_it_beat():
-    choice = Choice("key", "rule", "winner")
+def test_a_choice_needs_its_candidate_and_to_have_met_the_rule_s():
+    choice = Choice("key", "winner", ("rule", "other", "winner"))
     assert choice.applies_to(["rule", "other", "winner"])
+    assert choice.applies_to(["other", "rule", "winner"])
     assert not choice.applies_to(["rule", "other"])
     assert not choice.applies_to(["new rule", "rule", "winner"])

@@ -16,14 +16,18 @@ from targets.products import TunableTask
 from tests.models import small_upscaler
 
 RULES = {"small": 1.0, "large": 6.0, "middle": 3.0}
+NAMES = "rule", "winner"
 
 
 class Script:
-    """`in_model` has each winner's time in the model, as a fraction of the rule's."""
+    """`in_model` has each winner's time in the model, as a fraction of the rule's.
+
+    `later` changes those after the first comparison.
+    """
 
     def __init__(self):
         self.machines = (this_machine("here", 1, 0),)
-        self.in_model, self.elsewhere = dict.fromkeys(RULES, 0.5), 0
+        self.in_model, self.later, self.elsewhere = dict.fromkeys(RULES, 0.5), {}, 0
         self.now, self.races, self.stops_at, self.disagreement = 0, [], None, None
 
     def share(self, file):
@@ -38,22 +42,22 @@ class Script:
     def run_race(self, race, rig):
         self.races.append((race.task.key, race.seconds))
         self.now += race.seconds
-        return Result(rig.device, "winner", race.call_seconds, race.call_seconds / 2, 2, {})
+        return Result(rig.device, "winner", race.call_seconds, race.call_seconds / 2, NAMES, {})
 
     def time_model(self, _model, _data, builds, *_):
         def times(options):
             winners = {c.key for c in options.choices if c.candidate == "winner"}
             seconds = {k: s * self.in_model[k] if k in winners else s for k, s in RULES.items()}
             kernels = {
-                key: ModelKernel(
-                    key, (), TunableTask(key, b"", (), "fp32", ("rule", "winner")), 1, (), [s] * 9
-                )
+                key: ModelKernel(key, (), TunableTask(key, b"", (), "fp32", NAMES), 1, (), [s] * 9)
                 for key, s in seconds.items()
             }
             total = sum(seconds.values()) + self.elsewhere * bool(winners)
             return ModelTimes(kernels, 0, [total] * 9, [total] * 9)
 
-        return Comparison(tuple(map(times, builds)), self.disagreement)
+        comparison = Comparison(tuple(map(times, builds)), self.disagreement)
+        self.in_model |= self.later if len(builds) > 1 else {}
+        return comparison
 
 
 @pytest.fixture
@@ -100,6 +104,13 @@ def test_an_interrupted_run_keeps_its_records_and_the_next_confirms_them(script)
     assert [key for key, _ in script.races] == ["large", "middle", "small"]
     assert (tuning.kernels_cached, tuning.kernels_measured, tuning.after_ms) == (1, 2, 8_000)
     assert script.recorded() == {"large": "rule", "middle": "winner", "small": "winner"}
+
+
+def test_a_winner_that_falls_behind_in_the_last_comparison_is_withdrawn(script):
+    script.in_model["small"], script.later = 1.2, {"middle": 1.1}
+    tuning = script.tune()
+    assert script.recorded() == {"large": "winner", "middle": "rule", "small": "rule"}
+    assert [kernel.after_ms for kernel in tuning.kernels] == [3_000, 3_000, 1_000]
 
 
 def test_winners_that_slow_the_rest_of_the_model_are_withdrawn(script):
