@@ -22,6 +22,8 @@ from targets.terms import INDEX, Size, Term, axis, make, nominal, substituted
 
 # Register tiles of rows in one job of a product. Each job packs its own panel.
 BLOCKS_IN_A_JOB = 32
+# Up to this many keys stay in cache wherever they lie, and copying them only costs time.
+MOST_KEYS_LEFT_IN_PLACE = 256
 
 
 @dataclass(frozen=True)
@@ -194,8 +196,10 @@ class AttentionPlan:
 
 def attention_plans(task: AttentionTask, cpu: CpuSpec) -> Iterator[AttentionPlan]:
     """The rule's plan, and then its neighbours."""
-    for tile in ranked_tiles(cpu, _usual(task.key.extent), _usual(task.query.extent)):
-        yield from (AttentionPlan(tile, gathers=True), AttentionPlan(tile, gathers=False))
+    keys = task.key.extent
+    gathers = not isinstance(keys, int) or keys > MOST_KEYS_LEFT_IN_PLACE
+    for tile in ranked_tiles(cpu, _usual(keys), _usual(task.query.extent)):
+        yield from (AttentionPlan(tile, gathers), AttentionPlan(tile, not gathers))
 
 
 def attention_kernel(task: AttentionTask, plan: AttentionPlan, cpu: CpuSpec) -> Kernel:
