@@ -13,7 +13,7 @@ from targets.cpu.jobs import jobs
 from targets.cpu.microkernel import ChannelVectors
 from targets.cpu.spec import CpuSpec
 from targets.cpu.tensors import ResultWriter, channels_last_source
-from targets.cpu.vectors import Vectors
+from targets.cpu.vectors import CACHE_LINE_FLOATS, Vectors
 from targets.loops import (
     ConvBuffers,
     Kernel,
@@ -30,6 +30,8 @@ from targets.symbols import in_kernel
 from targets.views import COLUMN
 
 MAX_STRIP = 8
+# Where the registers allow it, this many pay for a wide filter, or for a row that is mostly border.
+LONG_STRIP = 14
 # A row of the filter is unrolled, and stays in registers.
 MAX_TAPS_IN_A_ROW = 33
 
@@ -55,15 +57,21 @@ class DepthwisePlan:
 
 def depthwise_plans(shape: ConvShape, cpu: CpuSpec) -> Iterator[DepthwisePlan]:
     """The rule's plan, and then its neighbours. Some may be equal."""
-    width, lanes = shape.columns.usual.outputs, min(cpu.lanes, 1 << shape.channels.bit_length() - 1)
+    columns = shape.columns.usual
+    width, lanes = columns.outputs, min(cpu.lanes, 1 << shape.channels.bit_length() - 1)
     # Beside the sums, the registers hold a row of the filter and one input.
-    widest = max(cpu.vector_registers - shape.columns.taps - 2, MAX_STRIP)
+    widest = max(cpu.vector_registers - columns.taps - 2, MAX_STRIP)
+    is_wide = columns.taps > 3
+    is_short = columns.stride == 1 and width <= 2 * LONG_STRIP
+    first = LONG_STRIP if widest >= LONG_STRIP and (is_wide or is_short) else MAX_STRIP
     strips = [
         ceil_div(width, ceil_div(width, min(most, widest)))
-        for most in (MAX_STRIP, 14, 4, 28, 10, 6)
+        for most in (first, MAX_STRIP, LONG_STRIP, 4, 28, 10, 6)
     ]
+    # Going along a row reads each input again while it is near. But it must use whole cache lines.
+    by_channels = lanes >= CACHE_LINE_FLOATS and (is_wide or columns.stride == 1)
     for strip in strips:
-        yield from (DepthwisePlan(strip, lanes), DepthwisePlan(strip, lanes, by_channels=True))
+        yield from (DepthwisePlan(strip, lanes, order) for order in (by_channels, not by_channels))
     if lanes > 4:
         yield DepthwisePlan(strips[0], lanes // 2)
 
