@@ -28,6 +28,8 @@ from targets.views import CHANNEL, COLUMN, ROW, Placement
 DIRECT_OVERHEAD = 1.2
 # With fewer blocks than this, threads share each block's steps instead of taking a block each.
 MIN_BLOCKS_TO_SPREAD = 8
+# Each block reads all the weights. If the cache cannot hold them, this many tiles must share that.
+MIN_BLOCK_FOR_LARGE_WEIGHTS = 16
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ def winograd_plans(shape: ConvShape, cpu: CpuSpec) -> Iterator[WinogradPlan]:
         tile = ranked_tiles(cpu, tiles, shape.filters)[: rank + 1][-1]
         tile_bytes = 4 * (outputs + 2) ** 2 * max(shape.channels, shape.filters)
         block = max(2, int(cpu.l2_bytes / share) // (tile_bytes * tile.rows)) * tile.rows
+        if 4 * (outputs + 2) ** 2 * shape.channels * shape.filters > cpu.l2_bytes:
+            block = max(block, round_up(MIN_BLOCK_FOR_LARGE_WEIGHTS, tile.rows))
         everything = round_up(tiles, tile.rows)
         if shared is None and tiles < MIN_BLOCKS_TO_SPREAD * block:
             return WinogradPlan(outputs, tile, everything, threads_share_block=True)
