@@ -14,7 +14,17 @@ from targets.cpu.microkernel import ChannelVectors, RegisterTile, multiply_tile,
 from targets.cpu.spec import CpuSpec
 from targets.cpu.tensors import ResultWriter, channels_last_copy, flat_offset, unflatten
 from targets.cpu.vectors import CACHE_LINE_FLOATS, Vectors, prefetch
-from targets.loops import ConvBuffers, Kernel, bound, conv_function, digits, either, smaller, when
+from targets.loops import (
+    ConvBuffers,
+    Kernel,
+    all_of,
+    bound,
+    conv_function,
+    digits,
+    either,
+    smaller,
+    when,
+)
 from targets.symbols import in_kernel
 from targets.views import CHANNEL, COLUMN, PLANE, ROW
 
@@ -175,8 +185,7 @@ class _DirectKernel:
                 first = bound(chunk * plan.tile.rows)
                 windows = self._windows(first)
                 with T.serial(plan.panels) as panel:
-                    self._fetch_results(first + plan.tile.rows, panel)
-                    self._finish(self._multiply(windows, panel, 0), first, panel)
+                    self._finish(self._multiply(first, windows, panel, 0), first, panel)
                 return
             top, bottom = (bound((chunk + end) * blocks // chunks) for end in (0, 1))
             self._stream(top, bound(bottom - top), panel)
@@ -191,9 +200,7 @@ class _DirectKernel:
         )
         with T.serial(depth.slices) as part, T.serial(blocks) as block:
             first = bound((first_block + block) * tile.rows)
-            with when(part >= depth.slices - 1):
-                self._fetch_results(first + tile.rows, panel)
-            sums = self._multiply(self._windows(first), panel, part, block)
+            sums = self._multiply(first, self._windows(first), panel, part, block)
             if partial is None:
                 return self._finish(sums, first, panel)
             start = bound(block * tile.rows * self._width)
@@ -229,22 +236,28 @@ class _DirectKernel:
             row = last_row + (line % rows + 1) * step
             prefetch(self._source, row + part * length + line // rows * CACHE_LINE_FLOATS)
 
-    def _fetch_results(self, first: Expr, panel: Expr) -> None:
-        """Ask for the lines that a later tile will write, and those of its residuals."""
+    def _fetch_results(
+        self, first: Expr, panel: Expr, part: Expr, iteration: Expr, iterations: int
+    ) -> None:
+        """A share of the lines that the next tile will write, and of its residuals'.
+
+        Asked for all at once, they would fill the queue of misses and stall the arithmetic.
+        """
+        rows, across = self._plan.tile.rows, ceil_div(self._width, CACHE_LINE_FLOATS)
+        lines = ceil_div(rows * across, iterations)
         tensors = zip(
             (self._task.result, *self._task.operands),
             (self._buffers.result, *self._buffers.operands),
             strict=True,
         )
-        for tensor, buffer in tensors if self._plan.fetches_results else ():
-            placement = tensor.placement
-            if placement.stride(CHANNEL) == 1 and placement.pixel_stride():
-                with T.serial(self._plan.tile.rows) as row:
-                    start = flat_offset(self._task, placement, first + row) + self._channel(
-                        panel, 0
-                    )
-                    for line in range(0, self._width, CACHE_LINE_FLOATS):
-                        prefetch(buffer, start + line)
+        with when(all_of(part >= self._depth.slices - 1, iteration * lines < rows * across)):
+            for tensor, buffer in tensors:
+                placement = tensor.placement
+                if placement.stride(CHANNEL) == 1 and placement.pixel_stride():
+                    for line in (iteration * lines + i for i in range(lines)):
+                        start = flat_offset(self._task, placement, first + rows + line // across)
+                        start += self._channel(panel, 0)
+                        prefetch(buffer, start + line % across * CACHE_LINE_FLOATS)
 
     def _pixel(self, first: Expr, row: Expr) -> Expr:
         """Rows beyond the last pixel repeat it, so that all blocks have the same size."""
@@ -263,7 +276,7 @@ class _DirectKernel:
         return starts
 
     def _multiply(
-        self, windows: list[Expr], panel: Expr, part: Expr, block: Expr = 0
+        self, first: Expr, windows: list[Expr], panel: Expr, part: Expr, block: Expr = 0
     ) -> list[list[Expr]]:
         shape, depth = self._shape, self._depth
         group = panel // self._group_panels if shape.groups > 1 else 0
@@ -281,7 +294,12 @@ class _DirectKernel:
                 self._fetch_weights(panel, part, block, iteration, iterations)
             if self._plan.fetches_source:
                 self._fetch_source(windows[-1], part, iteration, iterations)
+            if self._plan.fetches_results and shape.taps == 1:
+                self._fetch_results(first, panel, part, iteration, iterations)
 
+        if self._plan.fetches_results and shape.taps > 1:
+            # A window's loop is long enough to hide the stall, and has no registers to spare.
+            self._fetch_results(first, panel, part, iteration=0, iterations=1)
         start = bound(panel * self.panel_size + part * (self.panel_size // depth.slices))
         return multiply_tile(
             self._vectors, self._plan.tile, (depth.runs, depth.steps), input_at,
