@@ -7,6 +7,7 @@ that of scripts/benchmark.py, and uses none of the tuner's own figures.
 """
 
 import argparse
+import statistics
 from pathlib import Path
 
 import onnx
@@ -20,6 +21,8 @@ from pipeline.tuning.records import read_records
 from pipeline.verification.sampling import sample_inputs
 
 COLUMNS = ("Model", "Kernels tuned", "Changed", "Rule, ms", "Tuned, ms", "Speed")
+# Where a process's memory happens to lie changes its speed by more than tuning does.
+LOADS = 5
 
 
 def measure(name: str, folder: Path, budget: str, threads: int, seconds: float) -> list[str]:
@@ -33,14 +36,16 @@ def measure(name: str, folder: Path, budget: str, threads: int, seconds: float) 
         tuned = pipeline.compile(path, target="cpu", records=records, threads=threads)
         tuned.save(files["tuned"])
         feeds = next(sample_inputs(onnx.load(path, load_external_data=False), tuned.inputs, 0))
-        ms, _ = race(files, feeds, threads, seconds)
+        races = [race(files, feeds, threads, seconds)[0] for _ in range(LOADS)]
+    ms = {build: statistics.median(each[build] for each in races) for build in files}
+    speeds = sorted(each["rule"] / each["tuned"] for each in races)
     latest = {record.kernel: record for record in read_records(records)}.values()
     return [
         path.stem,
         f"{sum(kernel.origin == 'tuned' for kernel in tuned.kernels)} of {len(tuned.kernels)}",
         str(sum(record.candidate != record.rule for record in latest)),
         *(f"{ms[build]:.2f}" for build in files),
-        f"{ms['rule'] / ms['tuned']:.2f}",
+        f"{statistics.median(speeds):.2f} ({speeds[0]:.2f} to {speeds[-1]:.2f})",
     ]
 
 
@@ -50,7 +55,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(BENCHMARKS), help=", ".join(BENCHMARKS))
     parser.add_argument("--budget", default="180s")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=4, help="for each build")
+    parser.add_argument("--seconds", type=float, default=2, help="for each load of each build")
     given = parser.parse_intermixed_args()
     print("| " + " | ".join(COLUMNS) + " |\n" + "| --- " * len(COLUMNS) + "|")
     for name in given.models:
