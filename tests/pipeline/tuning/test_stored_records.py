@@ -1,0 +1,42 @@
+"""Records that users already have must go on naming today's kernels and candidates.
+
+The file is never regenerated: if a task's fields or a candidate's name change, migrate the records.
+Its times are made up.
+"""
+
+from pathlib import Path
+
+import pytest
+
+from pipeline.build_options import build_options
+from pipeline.tuning.records import read_records, with_records
+from tests.candidates import tasks_of
+from tests.models import parse_model
+
+VERSION_1 = Path(__file__).with_name("records-1.jsonl")
+BUILDS = [("cpu:x86-64-v3", "fp32", 1), ("cpu:x86-64-v3", "fp32", "n"), ("cuda:a100", "fp16", 1)]
+
+
+def recorded_model(batch):
+    return parse_model(
+        f"""g (float[{batch},32,20,20] x, float[{batch},2,48,32] q)
+              => (float[?,?,?,?] y, float[?,?,?,?] z, float[?,?,?,?] p, float[?,?,?,?] t) {{
+            a = Conv <pads = [1,1,1,1]> (x, w1)  b = Relu(a)
+            c = Conv <pads = [1,1,1,1], group = 48> (b, w2)
+            d = Conv(c, w3)  y = Add(d, x)
+            k = Transpose <perm = [0,1,3,2]> (q)
+            s = MatMul(q, k)  e = Softmax(s)  z = MatMul(e, q)
+            p = MatMul(k, q)
+            u = Transpose <perm = [0,2,3,1]> (x)  t = Exp(u) }}""",
+        w1=(48, 32, 3, 3), w2=(48, 1, 3, 3), w3=(32, 48, 1, 1),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(("target", "precision", "batch"), BUILDS)
+def test_version_1_records_still_name_a_candidate_of_each_kernel(target, precision, batch):
+    options = build_options(target, precision=precision)
+    choices = with_records(options, read_records(VERSION_1), threads=2).choices
+    winners = {choice.key: choice.candidate for choice in choices}
+    tasks = tasks_of(recorded_model(batch), options)
+    assert len(tasks) >= 6
+    assert [name for name, t in tasks.items() if winners.get(t.key) not in t.candidates] == []
