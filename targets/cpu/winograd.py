@@ -65,10 +65,15 @@ def winograd_plans(shape: ConvShape, cpu: CpuSpec) -> Iterator[WinogradPlan]:
     ) -> WinogradPlan:
         """A block takes a `share` of the cache: the weights and the image stream through it too."""
         tiles = _tile_count(shape, outputs)
-        tile = ranked_tiles(cpu, tiles, shape.filters)[: rank + 1][-1]
+        ranked = ranked_tiles(cpu, tiles, shape.filters)
+        weights_are_large = 4 * (outputs + 2) ** 2 * shape.channels * shape.filters > cpu.l2_bytes
+        if weights_are_large and tiles <= MIN_BLOCK_FOR_LARGE_WEIGHTS:
+            # They come from memory, and a tall tile reads them at the steadiest pace.
+            ranked.insert(0, ranked.pop(ranked.index(max(ranked, key=lambda t: t.rows))))
+        tile = ranked[: rank + 1][-1]
         tile_bytes = 4 * (outputs + 2) ** 2 * max(shape.channels, shape.filters)
         block = max(2, int(cpu.l2_bytes / share) // (tile_bytes * tile.rows)) * tile.rows
-        if 4 * (outputs + 2) ** 2 * shape.channels * shape.filters > cpu.l2_bytes:
+        if weights_are_large:
             block = max(block, round_up(MIN_BLOCK_FOR_LARGE_WEIGHTS, tile.rows))
         everything = round_up(tiles, tile.rows)
         if shared is None and tiles < MIN_BLOCKS_TO_SPREAD * block:
