@@ -33,6 +33,8 @@ MAX_CHUNK_PIXELS = 256
 MIN_JOBS = 8
 # Plans for a dynamic number of pixels suit at least this many.
 MIN_DYNAMIC_PIXELS = 48
+# Up to this many pixels, a layer mostly waits for its weights, and short slices shorten the wait.
+FEW_PIXELS = 32
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,11 @@ def direct_plans(shape: ConvShape, cpu: CpuSpec) -> Iterator[DirectPlan]:
         return DirectPlan(tile, blocks, 1, True, slice_bytes, *fetches)
 
     def by_rule(tile: RegisterTile) -> DirectPlan:
-        is_small = weight_bytes <= cpu.l2_bytes // 4 and pixels >= MIN_JOBS * tile.rows
-        return resident(tile) if is_small else streamed(tile)
+        # Resident weights are not fetched ahead, which takes many pixels to make up for.
+        most_bytes = cpu.l2_bytes // (4 if pixels > MAX_CHUNK_PIXELS else 16)
+        if weight_bytes <= most_bytes and pixels >= MIN_JOBS * tile.rows:
+            return resident(tile)
+        return streamed(tile, share=32 if pixels <= FEW_PIXELS else 12)
 
     best, *others = ranked_tiles(cpu, pixels, shape.group_filters)
     yield (rule := by_rule(best))
