@@ -58,6 +58,11 @@ def _library() -> ctypes.CDLL:
 
 
 def _call(name: str, *arguments: object) -> None:
+    if not hasattr(_library(), name):
+        raise DeviceError(
+            f"the libcuda.so.1 in this process lacks {name}, so it is no working driver "
+            "(under the emulator, do not import a CUDA build of PyTorch: it displaces the stand-in)"
+        )
     if status := getattr(_library(), name)(*arguments):
         text = ctypes.c_char_p()
         _library().cuGetErrorString(status, ctypes.byref(text))

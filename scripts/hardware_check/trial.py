@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import sys
 import traceback
 import zipfile
@@ -45,8 +46,10 @@ class Trial:
         # tvm_ffi would compile an add-on for an older PyTorch. PyTorch needs its own libcudart.
         import_ffi_without_torch()
         has_torch, model = False, None
-        with self._step("importing PyTorch"):
-            has_torch = bool(importlib.util.find_spec("torch") and importlib.import_module("torch"))
+        # That libcudart would displace the emulator's, where nothing is timed anyway.
+        if "TVM_PIPELINE_EMULATOR_GPU" not in os.environ and importlib.util.find_spec("torch"):
+            with self._step("importing PyTorch"):
+                has_torch = bool(importlib.import_module("torch"))
         with self._step("running from host arrays"):
             loaded = self._loaded()
             self._check(loaded)

@@ -47,8 +47,9 @@ def pack(scripts, tmp_path_factory):
 
 
 def run_pack(pack, folder, gpu):
-    """In a Python that has only numpy."""
+    """In a Python that has only numpy, and a PyTorch that the emulator could not live with."""
     (site := folder / "site").mkdir()
+    (site / "torch.py").write_text("raise SystemExit('its libcudart displaces the stand-in')")
     for part in Path(np.__file__).parents[1].glob("numpy*"):
         (site / part.name).symlink_to(part)
     environment = (emulator_environment(gpu) if gpu else {}) | {"PYTHONPATH": str(site)}

@@ -117,3 +117,10 @@ def test_a_real_gpu_verifies_and_is_timed():
     assert f"sm_{query_driver().gpus[0].architecture}" in model.target
     assert (model.verification.status, model.verification.device) == ("passed", "cuda:0")
     assert pipeline.bench(model, seconds=0.1)[0].device == "cuda:0"
+
+
+def test_a_library_that_is_no_driver_is_named_as_the_problem(monkeypatch):
+    monkeypatch.setattr("pipeline.runtime.gpus._library", lambda: ctypes.CDLL("libm.so.6"))
+    driver = query_driver()
+    assert driver.gpus == ()
+    assert "lacks cuDriverGetVersion" in driver.problem
