@@ -11,6 +11,7 @@ import tokenizers
 import transformers
 
 from frontends.frameworks import reason_of
+from frontends.huggingface.generation_settings import Vocabulary, declared_generation
 from frontends.huggingface.inputs import TOKEN_INPUTS, has_image_processor, has_tokenizer
 from frontends.huggingface.loading import Loaded
 from frontends.huggingface.picture_steps import picture_steps, processor_name
@@ -60,6 +61,27 @@ def declared_by(loaded: Loaded, request: ExportRequest, graph: onnx.GraphProto) 
     return Declared(processing, process, processor_name(processor))
 
 
+def generation_declared_by(loaded: Loaded) -> Processing:
+    """The tokenizer, chat template and generation settings that transformers itself would use."""
+    model, repository = loaded.model, loaded.repository
+    tokenizer, own, unreproduced = None, None, list[str]()
+    if has_tokenizer(repository):
+        tokenizer, own, unreproduced = _tokenizers(repository)
+    vocabulary = Vocabulary(unreproduced=tuple(unreproduced))
+    if tokenizer is not None:
+        vocabulary = Vocabulary(
+            own.to_str(),
+            tokenizer.chat_template,
+            tokenizer.special_tokens_map,
+            tokenizer.clean_up_tokenization_spaces,
+            tuple(unreproduced),
+        )
+    config, head = model.config.to_dict(), model.get_output_embeddings()
+    size = getattr(head, "out_features", None) or model.config.get_text_config(True).vocab_size
+    settings = model.generation_config.to_dict()
+    return declared_generation(config, settings, vocabulary, repository, size)
+
+
 def _graph_names(model: Any, request: ExportRequest, graph: onnx.GraphProto) -> dict[str, str]:
     """By the names of the arguments of `forward`. `--input-names` renames those in their order."""
     takes, names = inspect.signature(model.forward).parameters, [v.name for v in graph.input]
@@ -105,18 +127,9 @@ def _text_steps(loaded: Loaded, names: Mapping[str, str]) -> tuple[TextSteps | N
     if "input_ids" not in names or not has_tokenizer(repository):
         return None, None
     inputs = {names[role]: role for role in TOKEN_INPUTS if role in names}
-    try:
-        tokenizer = repository.load(transformers.AutoTokenizer)
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            reason = f"{type(tokenizer).__name__} is not one of the tokenizers library"
-            return TextSteps(inputs, unreproduced=(reason,)), None
-        own = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        own.no_padding()
-        own.no_truncation()
-        unreproduced = _differences(tokenizer, own)
-    except Exception as error:
-        reason = f"its tokenizer cannot be read ({reason_of(error).partition('. ')[0]})"
-        return TextSteps(inputs, unreproduced=(reason,)), None
+    tokenizer, own, unreproduced = _tokenizers(repository)
+    if own is None:
+        return TextSteps(inputs, unreproduced=tuple(unreproduced)), None
     sentences = repository.read_json("sentence_bert_config.json") or {}
     limit = sentences.get("max_seq_length") or tokenizer.model_max_length
     if sentences.get("do_lower_case"):
@@ -132,6 +145,20 @@ def _text_steps(loaded: Loaded, names: Mapping[str, str]) -> tuple[TextSteps | N
         unreproduced=(*unreproduced, *_steps_of_callers(loaded.model.config, repository)),
     )
     return steps, own.to_str()
+
+
+def _tokenizers(repository: Repository) -> tuple[Any, Any, list[str]]:
+    """That of transformers, the one that the runtime will have, if any, and how they differ."""
+    try:
+        tokenizer = repository.load(transformers.AutoTokenizer)
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            return None, None, [f"{type(tokenizer).__name__} is not one of the tokenizers library"]
+        own = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        own.no_padding()
+        own.no_truncation()
+        return tokenizer, own, _differences(tokenizer, own)
+    except Exception as error:
+        return None, None, [f"its tokenizer cannot be read ({reason_of(error).partition('. ')[0]})"]
 
 
 def _differences(tokenizer: Any, own: Any) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from pipeline.errors import ArtifactError
+from pipeline.runtime.format.generation import Generation
 from pipeline.runtime.format.guards import Guard
 from pipeline.runtime.format.metadata import ModelMetadata
 from pipeline.runtime.format.plans import PlanInfo
@@ -192,6 +193,10 @@ class Manifest:
     probe: Probe | None = None
     metadata: ModelMetadata = dataclasses.field(default_factory=ModelMetadata)
     processing: Processing = dataclasses.field(default_factory=Processing)
+
+    @property
+    def generation(self) -> Generation | None:
+        return self.processing.generation
 
     @property
     def precision(self) -> str:

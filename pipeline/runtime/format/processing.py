@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pipeline.errors import UsageError
+from pipeline.runtime.format.generation import Generation
 from pipeline.runtime.format.records import record_from
 
 Activation = Literal["softmax", "sigmoid", "none"]
@@ -111,6 +112,7 @@ class Processing:
     text: TextSteps | None = None
     labels: Labels | None = None
     tokenizer: str | None = dataclasses.field(default=None, repr=False)
+    generation: Generation | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {k: v for k, v in dataclasses.asdict(self).items() if k != "tokenizer"}
@@ -125,4 +127,5 @@ class Processing:
             record_from(TextSteps, data["text"]) if data.get("text") else None,
             record_from(Labels, data["labels"]) if data.get("labels") else None,
             tokenizer,
+            Generation.from_json(data["generation"]) if data.get("generation") else None,
         )
