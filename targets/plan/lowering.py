@@ -21,10 +21,10 @@ from targets.plan.formulas import Formula, view_formula
 from targets.plan.fusion import Fusion, Read, is_indexable
 from targets.plan.inlining import Deferred
 from targets.plan.kernel_calls import Calls
-from targets.plan.matmuls import lower_matmul
 from targets.plan.packing import ComputedWeights
 from targets.plan.precision import Precisions
-from targets.plan.repeats import index_before_reshape, is_repeated, only_feeds_matmuls
+from targets.plan.products.matmuls import lower_matmul
+from targets.plan.products.repeats import index_before_reshape, is_repeated, only_feeds_matmuls
 from targets.plan.siblings import extents_of, merged_fusion, strides_within
 
 

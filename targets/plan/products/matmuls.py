@@ -20,7 +20,7 @@ from targets.ir.traversal import substituted, walk
 from targets.plan.buffers import BufferPlanner
 from targets.plan.formulas import Formula, Kind
 from targets.plan.inlining import Deferred, Inliner, Misread, NeedsMemory
-from targets.plan.repeats import repeated_matrix
+from targets.plan.products.repeats import repeated_matrix
 
 # A matmul with fewer rows or columns is faster as a formula, which packs nothing.
 MIN_SIDE = 4

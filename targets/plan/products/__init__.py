@@ -1,0 +1,1 @@
+"""Find the kernels for products of two computed matrices: matmuls and attention."""
