@@ -13,7 +13,7 @@ from pipeline.importer.operators.math import (
     selection,
     signals,
 )
-from pipeline.importer.operators.microsoft import attention, embeddings, fused, quantized
+from pipeline.importer.operators.microsoft import attention, blocks, fused, quantized
 from pipeline.importer.operators.nn import (
     activations,
     convolution,
@@ -36,7 +36,7 @@ _STANDARD = (
     normalization, pooling, quantization, random_numbers, recurrent, reducing, resizing, sampling,
     scattering, selection, sequences, shapes, signals, slicing, transposed_convolution,
 )  # fmt: skip
-_MICROSOFT = (attention, embeddings, fused, quantized)
+_MICROSOFT = (attention, blocks, fused, quantized)
 OPERATORS: dict[tuple[str, str], Converter] = {
     (domain, name): convert
     for domain, families in (("", _STANDARD), ("com.microsoft", _MICROSOFT))

@@ -22,18 +22,16 @@ from pipeline.importer.operators.nn.recurrent import Direction, lstm
 from pipeline.importer.operators.nn.windows import AutoPad, Ints
 from pipeline.importer.operators.tensor.indexing import take
 from pipeline.importer.tensors.elementwise import apply, cast, where
-from pipeline.importer.tensors.failures import Unsupported
 from pipeline.importer.tensors.layout import (
     checked_reshape,
     concat,
     flatten,
     move_axis,
-    narrow,
     reshape,
     transpose,
     unsqueeze,
 )
-from pipeline.importer.tensors.reductions import matmul, softmax
+from pipeline.importer.tensors.reductions import softmax
 from pipeline.importer.tensors.tensor import Tensor
 from targets.tir.scalars import as_expression, integer_range
 
@@ -313,63 +311,11 @@ def _dynamic_lstm(
     )  # fmt: skip
 
 
-def _unpacked(rows: Tensor, bits: int) -> Tensor:
-    """The fields of each row's bytes, lowest first."""
-    builder, shifts = rows.builder, np.arange(0, 8, bits, dtype=np.uint8)
-    if rows.constant is not None:  # However large it grows, since only constants get our kernels.
-        return flatten(builder.known(rows.constant[..., None] >> shifts & np.uint8(2**bits - 1)), 1)
-    return flatten(
-        cast(unsqueeze(rows, 2), "int32") / builder.known(2 ** shifts.astype(np.int32)) % 2**bits, 1
-    )
-
-
-def _matmul_few_bits(
-    node: Node,
-    a: Tensor,
-    b: Tensor,
-    scales: Tensor,
-    zeros: Zero = None,
-    groups: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    accuracy_level: int = 0,
-    bits: Literal[2, 4, 8] = 4,
-    weight_prepacked: Literal[0] = 0,
-) -> Tensor:
-    """`accuracy_level` allows less precision for `a`, and does not require it."""
-    if groups:
-        raise Unsupported(
-            "its input g_idx is not supported", "Quantize the model without reordering."
-        )
-    blocks = -(-K // block_size)
-    steps = checked_reshape(
-        _unpacked(checked_reshape(b, (N, blocks * block_size * bits // 8)), bits),
-        (N, blocks, block_size),
-    )
-    if zeros is None:
-        zeros = node.builder.known(2 ** (bits - 1), "float32")
-    else:
-        if zeros.dtype == "uint8":
-            zeros = narrow(
-                _unpacked(checked_reshape(zeros, (N, -(-blocks * bits // 8))), bits), 1, 0, blocks
-            )
-        zeros = checked_reshape(zeros, (N, blocks, 1))
-    weights = flatten(
-        centered(steps, zeros, "float32") * checked_reshape(scales, (N, blocks, 1)), 1
-    )
-    result = matmul(a, transpose(narrow(weights, 1, 0, K), (1, 0)))
-    return result + bias if bias else result
-
-
 OPERATORS: dict[str, Converter] = {
     "DequantizeLinear": quantization.dequantize,
     "DynamicQuantizeLSTM": _dynamic_lstm,
     "DynamicQuantizeMatMul": _dynamic_matmul,
     "MatMulIntegerToFloat": in_float32(_matmul_to_float),
-    "MatMulNBits": in_float32(_matmul_few_bits),
     "QAttention": in_float32(_attention),
     "QEmbedLayerNormalization": _embed_layer_normalization,
     "QGemm": _gemm,

@@ -1,11 +1,23 @@
-"""Lookups in a table that is quantized in blocks. The table stays quantized."""
+"""Matmuls and lookups whose weights have a few bits each, and a scale for each block."""
 
 from typing import Literal
 
-from pipeline.importer.node import Converter, Node
+import numpy as np
+
+from pipeline.importer.node import Converter, Node, in_float32
+from pipeline.importer.operators.nn.quantization import centered
 from pipeline.importer.tensors.elementwise import cast, narrowed
+from pipeline.importer.tensors.failures import Unsupported
 from pipeline.importer.tensors.kernels import compute
-from pipeline.importer.tensors.layout import replaced
+from pipeline.importer.tensors.layout import (
+    checked_reshape,
+    flatten,
+    narrow,
+    replaced,
+    transpose,
+    unsqueeze,
+)
+from pipeline.importer.tensors.reductions import matmul
 from pipeline.importer.tensors.tensor import Tensor
 from targets.tir.procedures import Index
 from targets.tir.scalars import (
@@ -73,4 +85,58 @@ def _gather_block_quantized(
     return narrowed(compute(builder, "gather", result, element, "float32"), scales.dtype)
 
 
-OPERATORS: dict[str, Converter] = {"GatherBlockQuantized": _gather_block_quantized}
+def _unpacked(rows: Tensor, bits: int) -> Tensor:
+    """The fields of each row's bytes, lowest first."""
+    builder, shifts = rows.builder, np.arange(0, 8, bits, dtype=np.uint8)
+    if rows.constant is not None:  # However large it grows, since only constants get our kernels.
+        return flatten(builder.known(rows.constant[..., None] >> shifts & np.uint8(2**bits - 1)), 1)
+    return flatten(
+        cast(unsqueeze(rows, 2), "int32") / builder.known(2 ** shifts.astype(np.int32)) % 2**bits, 1
+    )
+
+
+def _matmul_few_bits(
+    node: Node,
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: Literal[2, 4, 8] = 4,
+    weight_prepacked: Literal[0] = 0,
+) -> Tensor:
+    """`accuracy_level` allows less precision for `a`, and does not require it."""
+    if groups:
+        raise Unsupported(
+            "its input g_idx is not supported", "Quantize the model without reordering."
+        )
+    blocks = -(-K // block_size)
+    steps = checked_reshape(
+        _unpacked(checked_reshape(b, (N, blocks * block_size * bits // 8)), bits),
+        (N, blocks, block_size),
+    )
+    if zeros is None:
+        zeros = node.builder.known(2 ** (bits - 1), "float32")
+    else:
+        if zeros.dtype == "uint8":
+            zeros = narrow(
+                _unpacked(checked_reshape(zeros, (N, -(-blocks * bits // 8))), bits), 1, 0, blocks
+            )
+        zeros = checked_reshape(zeros, (N, blocks, 1))
+    weights = flatten(
+        centered(steps, zeros, "float32") * checked_reshape(scales, (N, blocks, 1)), 1
+    )
+    result = matmul(a, transpose(narrow(weights, 1, 0, K), (1, 0)))
+    return result + bias if bias else result
+
+
+OPERATORS: dict[str, Converter] = {
+    "GatherBlockQuantized": _gather_block_quantized,
+    "MatMulNBits": in_float32(_matmul_few_bits),
+}
