@@ -5,15 +5,11 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar, assert_never
 
+from targets.cpu.kernels.attention.whole_rows import attention_kernel, attention_plans
 from targets.cpu.kernels.depthwise import depthwise_kernel, depthwise_plans, is_depthwise
 from targets.cpu.kernels.direct import direct_kernel, direct_plans
 from targets.cpu.kernels.formulas import formula_kernel, formula_plans
-from targets.cpu.kernels.matmul import (
-    attention_kernel,
-    attention_plans,
-    matmul_kernel,
-    matmul_plans,
-)
+from targets.cpu.kernels.matmul import matmul_kernel, matmul_plans
 from targets.cpu.kernels.winograd import winograd_kernel
 from targets.cpu.kernels.winograd_plans import prefers_winograd, suits_winograd, winograd_plans
 from targets.cpu.spec import CpuSpec

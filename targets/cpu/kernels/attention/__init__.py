@@ -1,0 +1,1 @@
+"""Matmul, softmax and matmul in one kernel."""

@@ -1,0 +1,166 @@
+"""Attention in which a panel of queries has all its scores in memory, for any function of them."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from targets.cpu.instructions import instruction_for
+from targets.cpu.primitives.evaluation import VectorEvaluator
+from targets.cpu.primitives.jobs import jobs
+from targets.cpu.primitives.microkernel import (
+    RegisterTile,
+    ranked_tiles,
+)
+from targets.cpu.primitives.panels import Block, Panels, loop_extents, planned
+from targets.cpu.spec import CpuSpec
+from targets.ir.dtypes import INDEX
+from targets.ir.expressions import Buffer, Expr, in_kernel
+from targets.ir.indexing import volume
+from targets.ir.matmul_tasks import AttentionTask
+from targets.ir.rounding import ceil_div
+from targets.ir.terms import Axis, Binary, Op, Placeholder, Value
+from targets.ir.traversal import substituted
+from targets.tir.arithmetic import at_least
+from targets.tir.evaluation import Evaluator
+from targets.tir.kernels import Kernel
+from targets.tir.loops import kernel_function, let, positions, unravel_index, when
+from targets.tir.scalars import smaller
+
+# Up to this many keys stay in cache wherever they lie, and copying them only costs time.
+MOST_KEYS_LEFT_IN_PLACE = 256
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """With `gathers`, each job first copies its head's keys and values side by side."""
+
+    tile: RegisterTile
+    gathers: bool
+
+    def __str__(self) -> str:
+        return f"attention {self.tile}" + (" gathered" if self.gathers else "")
+
+
+def attention_plans(task: AttentionTask, cpu: CpuSpec) -> Iterator[AttentionPlan]:
+    """The rule's plan, and then its neighbours."""
+    if task.query.extent == 1:  # It would use one lane. Formulas put the depth in the lanes.
+        return
+    keys = task.key.extent
+    gathers = not isinstance(keys, int) or keys > MOST_KEYS_LEFT_IN_PLACE
+    for tile in ranked_tiles(
+        cpu, instruction_for(task.types, cpu), planned(keys), planned(task.query.extent)
+    ):
+        yield from (AttentionPlan(tile, gathers), AttentionPlan(tile, not gathers))
+
+
+def attention_kernel(task: AttentionTask, plan: AttentionPlan, cpu: CpuSpec) -> Kernel:
+    """Everything is transposed, with a query in each lane. So the softmax never crosses lanes."""
+    panels = Panels(plan.tile, instruction_for(task.types, cpu))
+    gathered = panels.gathered if plan.gathers else lambda source, *_: source
+    queries, keys, depth, width = loop_extents(
+        task, task.query.extent, task.key.extent, task.depth, task.width
+    )
+    across = ceil_div(queries, panels.width)
+
+    def emit(buffers: list[Buffer]) -> None:
+        with jobs(in_kernel(volume(task.batch)) * across) as job:
+            panel, item = unravel_index(job, across)
+            evaluator = VectorEvaluator(buffers, cpu.lanes).at(positions(item, task.batch))
+            first = let(panel * panels.width)
+            count = let(smaller(queries - first, panels.width))
+            packed, scores, sums = panels.new(depth), panels.new(keys), panels.new(width)
+            panels.copy(
+                Block.of(task.queries.transposed, evaluator, 0, first),
+                packed,
+                depth,
+                count,
+                fills=True,
+            )
+            key_rows = gathered(Block.of(task.keys.transposed, evaluator), keys, depth)
+            panels.multiply(key_rows, keys, depth, packed, scores)
+            _softmax(task, evaluator, panels, scores, keys, first)
+            value_rows = gathered(Block.of(task.values, evaluator), keys, width)
+            panels.multiply(value_rows.transposed, width, keys, scores, sums)
+            if task.is_blank is not None:
+                _clear_blank_rows(task, evaluator, sums, width, first, count)
+            panels.copy(
+                sums,
+                Block.of(task.result.transposed, evaluator, 0, first),
+                width,
+                count,
+                fills=False,
+            )
+
+    return Kernel("attention", kernel_function(task, emit))
+
+
+def _clear_blank_rows(
+    task: AttentionTask, evaluator: Evaluator, sums: Block, width: Expr, first: Expr, count: Expr
+) -> None:
+    assert task.is_blank is not None
+    with T.serial(count) as query:
+        is_blank = evaluator.at({task.query: first + query}).value(task.is_blank)
+        with when(is_blank), T.serial(width) as column:
+            zero = tirx.const(0, task.types.accumulator)
+            T.buffer_store(sums.buffer, zero, [sums.at(column, query)])
+
+
+def _softmax(
+    task: AttentionTask,
+    evaluator: Evaluator,
+    panels: Panels,
+    scores: Block,
+    keys: Expr,
+    first: Expr,
+) -> None:
+    """Turn a panel of products into weights, in place."""
+    vectors = panels.vectors
+    lane, columns = Axis("lane", vectors.lanes), range(0, panels.width, vectors.lanes)
+    # Lanes beyond the last query repeat it.
+    renamed = {task.query: Binary(Op.MIN, INDEX, lane, task.query.extent - 1)}
+
+    def formula(term: Value, own: Placeholder, key: Expr, column: int, value: Expr) -> Expr:
+        leaf = substituted(own, renamed)
+        assert isinstance(leaf, Placeholder)
+        inner = evaluator.at({task.key: key}).across(lane, first + column, vectors)
+        return inner.with_bindings({leaf: vectors.materialize(value)}).widened(
+            substituted(term, renamed)
+        )
+
+    def each_score(update: Callable[[Expr, int, Expr], Expr]) -> None:
+        with T.serial(keys) as key:
+            for column in columns:
+                at = scores.at(key, column)
+                vectors.store(
+                    scores.buffer, at, update(key, column, vectors.load(scores.buffer, at))
+                )
+
+    dtype = task.types.accumulator
+    largest, total = ({column: vectors.cell(dtype) for column in columns} for _ in range(2))
+    for column in columns:
+        largest[column].set(vectors.constant(-math.inf))
+        total[column].set(vectors.constant(0))
+
+    def score(key: Expr, column: int, product: Expr) -> Expr:
+        value = formula(task.score, task.logit, key, column, product)
+        largest[column].set(at_least(largest[column].get(), value))
+        return value
+
+    def power(_: Expr, column: int, score: Expr) -> Expr:
+        value = vectors.materialize(vectors.small_exp(score - largest[column].get()))
+        total[column].set(total[column].get() + value)
+        return value
+
+    each_score(score)
+    each_score(power)
+    shares = {
+        c: vectors.materialize(tirx.Div(vectors.constant(1), total[c].get())) for c in columns
+    }
+    each_score(
+        lambda key, column, power: formula(
+            task.weight, task.probability, key, column, power * shares[column]
+        )
+    )

@@ -1,0 +1,173 @@
+"""Matrices in flat buffers, and the packed panels that the micro-kernel multiplies them by."""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from targets.cpu.instructions import CpuInstruction
+from targets.cpu.primitives.microkernel import (
+    MAX_ROWS,
+    MAX_VECTORS,
+    RegisterTile,
+    multiply_tile,
+)
+from targets.cpu.primitives.vectors import Vectors
+from targets.ir.expressions import Buffer, Expr, in_kernel
+from targets.ir.indexing import MAX_ELEMENTS, product, size_hint
+from targets.ir.matmul_tasks import AttentionTask, MatmulTask, Matrix
+from targets.ir.rounding import ceil_div
+from targets.ir.terms import Size
+from targets.tir.evaluation import Evaluator, as_index
+from targets.tir.loops import either, let
+from targets.tir.scalars import smaller
+
+MAX_PANEL_WIDTH = 16 * MAX_VECTORS
+
+
+@dataclass(frozen=True)
+class Block:
+    """A matrix in a flat buffer. Its strides are numbers or expressions."""
+
+    buffer: Buffer
+    start: Expr
+    row_stride: Expr
+    column_stride: Expr
+
+    @staticmethod
+    def of(matrix: Matrix, evaluator: Evaluator, row: Expr = 0, column: Expr = 0) -> "Block":
+        down, across = in_kernel(matrix.row_stride), in_kernel(matrix.column_stride)
+        start = let(evaluator.value(matrix.start) + row * down + column * across)
+        return Block(evaluator.buffers[matrix.parameter], start, down, across)
+
+    def at(self, row: Expr, column: Expr) -> Expr:
+        return self.start + row * self.row_stride + column * self.column_stride
+
+    @property
+    def transposed(self) -> "Block":
+        return Block(self.buffer, self.start, self.column_stride, self.row_stride)
+
+    @property
+    def has_dense_columns(self) -> bool:
+        return isinstance(self.row_stride, int) and self.row_stride == 1
+
+    @property
+    def has_dense_rows(self) -> bool:
+        return isinstance(self.column_stride, int) and self.column_stride == 1
+
+    def as_pairs(self) -> "Block":
+        """Dense rows of 16-bit elements, as half as many words."""
+        words = T.decl_buffer((self.buffer.shape[0] // 2,), "int32", data=self.buffer.data)
+        return Block(words, self.start // 2, self.row_stride // 2, 1)
+
+
+class Panels:
+    """Scratch matrices that are one register tile wide."""
+
+    def __init__(self, tile: RegisterTile, instruction: CpuInstruction) -> None:
+        self.tile, self._instruction = tile, instruction
+        self.vectors, self.width = Vectors(instruction.columns), tile.vectors * instruction.columns
+
+    def new(self, rows: Expr) -> Block:
+        # With room for the last tile's spare rows.
+        size, dtype = (rows + MAX_ROWS) * self.width, self._instruction.accumulator
+        return Block(T.alloc_buffer((size,), dtype), 0, self.width, 1)
+
+    def copy(self, source: Block, target: Block, rows: Expr, columns: Expr, fills: bool) -> None:
+        """Into a panel if it `fills` one, with the last column repeated; else out of one."""
+
+        def by_vectors() -> None:
+            with T.serial(rows) as row:
+                for column in range(0, self.width, self.vectors.lanes):
+                    value = self.vectors.load(source.buffer, source.at(row, column))
+                    self.vectors.store(target.buffer, target.at(row, column), value)
+
+        def by_elements() -> None:
+            with T.serial(self.width if fills else columns) as column, T.serial(rows) as row:
+                value = source.buffer[source.at(row, smaller(column, columns - 1))]
+                T.buffer_store(target.buffer, value, [target.at(row, column)])
+
+        def by_squares() -> None:
+            lanes, last = self.vectors.lanes, columns - 1
+            count = self.tile.vectors if fills else ceil_div(columns, lanes)
+            with T.serial(count) as across, T.serial(rows // lanes) as down:
+                top, left = down * lanes, across * lanes
+                # A column beyond the last stands for the last.
+                by_row = [(top + i, left) for i in range(lanes)]
+                by_column = [(top, smaller(left + i, last)) for i in range(lanes)]
+                reads, writes = (by_column, by_row) if fills else (by_row, by_column)
+                square = [T.bind(self.vectors.load(source.buffer, source.at(*at))) for at in reads]
+                for at, value in reversed(
+                    list(zip(writes, self.vectors.transposed(square), strict=True))
+                ):
+                    self.vectors.store(target.buffer, target.at(*at), value)
+
+        outside = source if fills else target
+        if outside.has_dense_columns and isinstance(rows, int) and rows % self.vectors.lanes == 0:
+            return by_squares()
+        is_dense = source.has_dense_rows and target.has_dense_rows
+        either(is_dense and columns >= self.width, by_vectors, by_elements)
+
+    def fill_with_pairs(self, source: Block, target: Block, pairs: Expr, columns: Expr) -> None:
+        """Fill a panel whose words each hold the 16-bit elements of two neighbouring rows."""
+        lanes = self.vectors.lanes
+
+        def word(upper: Expr, lower: Expr, count: int) -> Expr:
+            order = [lane + half * count for lane in range(count) for half in (0, 1)]
+            dtype = f"int32x{count}" if count > 1 else "int32"
+            return tirx.reinterpret(dtype, tirx.Shuffle([upper, lower], order))
+
+        def by_vectors() -> None:
+            with T.serial(pairs) as pair:
+                for column in range(0, self.width, lanes):
+                    upper, lower = (
+                        self.vectors.load(source.buffer, source.at(2 * pair + i, column))
+                        for i in (0, 1)
+                    )
+                    self.vectors.store(
+                        target.buffer, target.at(pair, column), word(upper, lower, lanes)
+                    )
+
+        def by_elements() -> None:
+            with T.serial(self.width) as column, T.serial(pairs) as pair:
+                own = smaller(column, columns - 1)
+                upper, lower = (source.buffer[source.at(2 * pair + i, own)] for i in (0, 1))
+                T.buffer_store(target.buffer, word(upper, lower, 1), [target.at(pair, column)])
+
+        either(source.has_dense_rows and columns >= self.width, by_vectors, by_elements)
+
+    def gathered(self, source: Block, rows: Expr, columns: Expr) -> Block:
+        """With its rows side by side. A head's rows lie far apart, and would crowd the caches."""
+        lanes = self.vectors.lanes
+        if not source.has_dense_rows or not isinstance(columns, int) or columns % lanes:
+            return source
+        target = Block(T.alloc_buffer((rows * columns,)), 0, columns, 1)
+        with T.serial(rows) as row, T.serial(columns // lanes) as v:
+            value = self.vectors.load(source.buffer, source.at(row, v * lanes))
+            self.vectors.store(target.buffer, target.at(row, v * lanes), value)
+        return target
+
+    def multiply(self, left: Block, rows: Expr, depth: Expr, panel: Block, result: Block) -> None:
+        tile, lanes = self.tile, self.vectors.lanes
+        with T.serial(ceil_div(rows, tile.rows)) as block:
+            first = block * tile.rows
+            starts = [let(left.at(smaller(first + row, rows - 1), 0)) for row in range(tile.rows)]
+
+            def input_at(row: int, _run: Expr, step: Expr) -> Expr:
+                return left.buffer[starts[row] + step * left.column_stride]
+
+            sums = multiply_tile(self._instruction, tile, (1, depth), input_at, panel.buffer, 0)
+            for row, row_sums in enumerate(sums):
+                for v, value in enumerate(row_sums):
+                    self.vectors.store(result.buffer, result.at(first + row, v * lanes), value)
+
+
+def planned(size: Size) -> int:
+    return size_hint(size, least=64)
+
+
+def loop_extents(task: MatmulTask | AttentionTask, *sizes: Size) -> list[Expr]:
+    """Loops count in their extent's type. That is 32 bits, unless an offset could overflow."""
+    largest = max(size_hint(product(parameter.shape)) for parameter in task.parameters)
+    is_wide = max(largest, MAX_PANEL_WIDTH * max(map(size_hint, sizes))) > MAX_ELEMENTS
+    return [as_index(in_kernel(size)) if is_wide else in_kernel(size) for size in sizes]
