@@ -68,6 +68,7 @@ class KernelProfile:
     shared_wavefronts: int | None = None
     bank_conflicts: int | None = None
     main_loop_bank_conflicts: int | None = None
+    integer_tensor_core_flops: int | None = None
     # Why the kernel is generic.
     reason: str | None = None
 
@@ -263,6 +264,7 @@ def _with_counts(kernel: KernelProfile, counts: Sequence[KernelCounts]) -> Kerne
         shared_bytes=sum(part.shared_read_bytes + part.shared_written_bytes for part in parts),
         tensor_core_flops=sum(part.tensor_core_flops for part in parts),
         wgmma_flops=sum(part.wgmma_flops for part in parts),
+        integer_tensor_core_flops=sum(part.integer_tensor_core_flops for part in parts),
         global_sectors=traffic.sectors,
         sector_use=traffic.sector_use,
         read_sector_use=traffic.read_sector_use,

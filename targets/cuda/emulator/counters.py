@@ -46,8 +46,8 @@ def _use(used_bytes: int, sectors: int) -> float | None:
 class KernelCounts:
     """Totals over a kernel's launches. Bytes are those that threads asked for, before any cache.
 
-    `flops` includes `tensor_core_flops`, which includes `wgmma_flops`. `traffic` includes
-    `main_loop`.
+    `flops` includes `tensor_core_flops`, which includes `wgmma_flops` and
+    `integer_tensor_core_flops`. `traffic` includes `main_loop`.
     """
 
     name: str
@@ -57,6 +57,7 @@ class KernelCounts:
     flops: int
     tensor_core_flops: int
     wgmma_flops: int
+    integer_tensor_core_flops: int
     global_read_bytes: int
     global_written_bytes: int
     shared_read_bytes: int

@@ -18,13 +18,14 @@ def k(a, b, c, sizes, ROWS: tl.constexpr, ABSOLUTE: tl.constexpr):
     height, width, depth = tl.load(sizes), tl.load(sizes + 1) * TILE, tl.load(sizes + 2) * STEP
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
-    sums = tl.zeros((ROWS, TILE), tl.float32)
+    sums = tl.zeros((ROWS, TILE), c.dtype.element_ty)
     for start in range(0, depth, STEP):
         along = start + tl.arange(0, STEP)
         left = tl.load(a + rows * depth + along[None, :], mask=rows < height, other=0.0)
         if ABSOLUTE:  # So that it passes through registers.
             left = tl.abs(left)
-        sums = tl.dot(left, tl.load(b + along[:, None] * width + columns), sums)
+        right = tl.load(b + along[:, None] * width + columns)
+        sums = tl.dot(left, right, sums, out_dtype=sums.dtype)
     tl.store(c + rows * width + columns, sums, mask=rows < height)
 
 
@@ -54,7 +55,8 @@ def compiled_with_tma(depth):
 
 
 def compiled(kind, architecture, rows=64, absolute=False):
-    signature = {"a": f"*{kind}", "b": f"*{kind}", "c": "*fp32", "sizes": "*i32"}
+    sums = "*i32" if kind == "i8" else "*fp32"
+    signature = {"a": f"*{kind}", "b": f"*{kind}", "c": sums, "sizes": "*i32"}
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(signature))}
     constants = {"ROWS": rows, "ABSOLUTE": absolute}
     kernel = triton.compile(
@@ -71,6 +73,8 @@ if __name__ == "__main__":
         "f16": compiled("fp16", 80),
         "bf16": compiled("bf16", 80),
         "tf32": compiled("fp32", 80),
+        "s8": compiled("i8", 80),
+        "hopper s8": compiled("i8", 90),
         "hopper f16": compiled("fp16", 90, rows=128),
         "hopper tf32": compiled("fp32", 90),
         "hopper bf16 from registers": compiled("bf16", 90, absolute=True),

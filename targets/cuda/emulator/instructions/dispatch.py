@@ -9,7 +9,7 @@ from targets.cuda.emulator.instructions.floats import (
     set_predicate,
     set_value,
 )
-from targets.cuda.emulator.instructions.integers import INTEGER_TRANSLATORS, move
+from targets.cuda.emulator.instructions.integers import INTEGER_TRANSLATORS, move, pack_saturated
 from targets.cuda.emulator.instructions.memory import MEMORY_TRANSLATORS
 from targets.cuda.emulator.instructions.operands import (
     Control,
@@ -103,7 +103,7 @@ _FOR_ANY_TYPE: dict[str, Callable[[Decoded], str | Phases]] = {
     "bar": _barrier,
     "barrier": _barrier,
     "bra": lambda op: Phases(control=Control.BRANCH),
-    "cvt": convert,
+    "cvt": lambda op: pack_saturated(op) if op.take("pack") else convert(op),
     "elect": _elect,
     "exit": lambda op: Phases(control=Control.EXIT),
     "mov": move,
@@ -117,7 +117,7 @@ _FOR_ANY_TYPE: dict[str, Callable[[Decoded], str | Phases]] = {
 
 
 def translate_instruction(form: Instruction) -> tuple[Phases, int]:
-    """The C++, and the floating-point operations that it does in each lane."""
+    """The C++, and the arithmetic operations that it does in each lane."""
     op = Decoded(form)
     by_type = FLOAT_TRANSLATORS if op.kinds and is_float(op.kind) else INTEGER_TRANSLATORS
     translator = _FOR_ANY_TYPE.get(op.name) or by_type.get(op.name)

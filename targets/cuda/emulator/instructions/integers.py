@@ -98,12 +98,23 @@ def _dot(op: Decoded) -> str:
     a, b, c = op.sources(3, "u32")
     a_sign, b_sign = (kind[0] for kind in op.kinds)
     terms, first = (4, 0) if op.name == "dp4a" else (2, 2 * (op.require("lo", "hi") == "hi"))
-    width = 32 // terms
+    width, op.operations = 32 // terms, 2 * terms
     products = (
         f"s64({a_sign}{width}({a}>>{i * width}))*{b_sign}8({b}>>{8 * (first + i)})"
         for i in range(terms)
     )
     return op.result(f"{c}+{'+'.join(products)}", "u32")
+
+
+def pack_saturated(op: Decoded) -> str:
+    """`cvt.pack`: two clamped integers, the first of them higher, below a third one's low bits."""
+    op.require("sat")
+    kind = op.kinds[0]
+    if op.kinds[1:] != (["s32", "b32"] if kind in ("s8", "u8") else ["s32"]) or bits_of(kind) > 16:
+        raise op.unknown()
+    bits, (a, b, *rest) = bits_of(kind), op.sources(len(op.kinds), "s32")
+    high, low = (f"u32(u{bits}(clamp_to<{kind}>({x})))" for x in (a, b))
+    return op.result("|".join([f"{high}<<{bits}", low, *(f"u32({c})<<16" for c in rest)]), "u32")
 
 
 def move(op: Decoded) -> str:

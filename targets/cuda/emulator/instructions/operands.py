@@ -105,7 +105,7 @@ class Decoded:
         self.name, *parts = instruction.opcode.split(".")
         self.kinds = [part for part in parts if _TYPE.fullmatch(part)]
         self.modifiers = [part for part in parts if not _TYPE.fullmatch(part)]
-        # The floating-point operations in each lane.
+        # The operations in each lane, on floats or in dot products of integers.
         self.operations = 0
 
     @property

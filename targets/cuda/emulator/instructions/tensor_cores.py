@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from targets.cuda.emulator.instructions.memory import stage_address
 from targets.cuda.emulator.instructions.operands import Decoded, Phases, elements, read, write
-from targets.cuda.emulator.instructions.warpgroups import warpgroup_instruction
+from targets.cuda.emulator.instructions.warpgroups import byte_factors, warpgroup_instruction
 
 # By shape and type of the factors: the registers that hold B.
 _PRODUCTS = {
@@ -14,6 +14,8 @@ _PRODUCTS = {
     ("m16n8k8", "bf16"): 1,
     ("m16n8k8", "tf32"): 2,
 }
+# By shape, for 8-bit integers: how many times 8 rows A has, and the registers that hold B.
+_BYTE_PRODUCTS = {"m8n8k16": (1, 1), "m16n8k16": (2, 1), "m16n8k32": (2, 2)}
 
 
 def _results(parts: list[str]) -> str:
@@ -21,15 +23,22 @@ def _results(parts: list[str]) -> str:
 
 
 def _multiply(op: Decoded) -> Phases:
-    key = (op.require("m16n8k16", "m16n8k8"), op.kinds[1] if len(op.kinds) == 4 else "")
-    if key not in _PRODUCTS or op.kinds != ["f32", key[1], key[1], "f32"]:
+    if len(op.kinds) != 4:
         raise op.unknown()
+    if op.kinds[0] == op.kinds[3] == "s32":
+        halves, b_registers = _BYTE_PRODUCTS[op.require(*_BYTE_PRODUCTS)]
+        function = f"emulator_mma_bytes({byte_factors(op)},{halves}"
+    else:
+        key = (op.require("m16n8k16", "m16n8k8"), op.kinds[1])
+        if key not in _PRODUCTS or op.kinds != ["f32", key[1], key[1], "f32"]:
+            raise op.unknown()
+        halves, b_registers = 2, _PRODUCTS[key]
+        function = f"emulator_mma(Factor::k{key[1].title()}"
     if op.modifiers != ["sync", "aligned", "row", "col"]:
         raise op.unknown()
     op.modifiers.clear()
-    b_registers = _PRODUCTS[key]
     d, a, b, c = map(elements, op.operands)
-    if [*map(len, (d, a, b, c))] != [4, 2 * b_registers, b_registers, 4]:
+    if [*map(len, (d, a, b, c))] != [2 * halves, halves * b_registers, b_registers, 2 * halves]:
         raise op.unknown()
     if not all(part.startswith("%r") for part in d):
         raise op.unknown()
@@ -45,7 +54,7 @@ def _multiply(op: Decoded) -> Phases:
     return Phases(
         before,
         f"const u32* const sources[]={{{','.join(sources)}}};u32* const d[]={{{results}}};"
-        f"emulator_mma(Factor::k{key[1].title()},{b_registers},sources,d,lanes);",
+        f"{function},{b_registers},sources,d,lanes);",
     )
 
 

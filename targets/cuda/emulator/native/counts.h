@@ -18,7 +18,7 @@ struct Traffic {
 
 // In the order of counters.py.
 struct Counts {
-  u64 operations, tensor_operations, wgmma_operations;
+  u64 operations, tensor_operations, wgmma_operations, integer_tensor_operations;
   u64 global_read, global_written, shared_read, shared_written;
   Traffic main_loop, elsewhere;
 };

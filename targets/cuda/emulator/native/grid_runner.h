@@ -97,6 +97,15 @@ void emulator_mma(Factor factor, u32 b_registers, const u32* const* sources, u32
   const auto multiply = b_registers == 1 ? MultiplyFragments<1> : MultiplyFragments<2>;
   ActiveMemory().counts.tensor_operations += multiply(factor, sources, d);
 }
+void emulator_mma_bytes(ByteFactors factors, u32 halves, u32 b_registers, const u32* const* sources,
+                        u32* const* d, u32 lanes) {
+  RequireWholeWarp(lanes);
+  const ByteProduct product(factors, halves, b_registers, sources);
+  const u32* const* b = sources + halves * b_registers;
+  product.Apply(b, b + b_registers, d);
+  ActiveMemory().counts.tensor_operations += product.operations();
+  ActiveMemory().counts.integer_tensor_operations += product.operations();
+}
 void emulator_wgmma(const Wgmma& form, Warp& warp, const u64* operands, u32 lanes) {
   RequireWholeWarp(lanes);
   BlockRunner::active->warpgroups.Multiply(form, warp.registers, operands);

@@ -23,7 +23,7 @@ class FragmentProduct {
   static constexpr u32 kPartDepth = kFactor == Factor::kTf32 ? 4 : 8;
 
  public:
-  static constexpr u32 kOperations = 2 * 16 * 8 * kParts * kPartDepth;
+  static constexpr u32 operations() { return 2 * 16 * 8 * kParts * kPartDepth; }
 
   // For each part, A has a register of rows 0 to 7 and then one of rows 8 to 15.
   FragmentProduct(const u32* const* a, bool negated) {
@@ -143,6 +143,6 @@ inline u32 MultiplyFragments(Factor factor, const u32* const* sources, u32* cons
   return WithFactor(factor, [&](auto constant) {
     const FragmentProduct<constant, kParts> product(sources, false);
     product.Apply(sources + 2 * kParts, sources + 3 * kParts, d);
-    return product.kOperations;
+    return product.operations();
   });
 }

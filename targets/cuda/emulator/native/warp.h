@@ -36,7 +36,12 @@ using Handler = void (*)(Warp& warp, Staging& staged, const u64* operands, u32 l
 
 enum class Space { kGeneric, kGlobal, kShared, kLocal, kParam, kConst };
 // The type of a matrix product's factors.
-enum class Factor { kF16, kBf16, kTf32 };
+enum class Factor { kF16, kBf16, kTf32, kBytes };
+
+// Those of a product of 8-bit integers. Unless it `saturates`, a sum wraps around.
+struct ByteFactors {
+  bool a_is_signed, b_is_signed, saturates;
+};
 
 enum class BarrierAction { kInitialize, kInvalidate, kArrive };
 
@@ -45,6 +50,7 @@ struct Wgmma {
   Factor factor;
   u32 columns;
   bool a_in_registers, negated, transposes_a, transposes_b;
+  ByteFactors bytes;
 };
 
 extern "C" {
@@ -68,6 +74,9 @@ void emulator_load_matrices(u32 count, bool transposed, u32 lanes);
 // `sources` are the rows of A, B and C.
 void emulator_mma(Factor factor, u32 b_registers, const u32* const* sources, u32* const* d,
                   u32 lanes);
+// The same for `halves` times 8 rows of 8-bit integers.
+void emulator_mma_bytes(ByteFactors factors, u32 halves, u32 b_registers, const u32* const* sources,
+                        u32* const* d, u32 lanes);
 // `operands` start with the sums, and then A's registers. Or else A's descriptors are in `data`.
 // B's are in `addresses`, and row 0 says whether to add to the sums.
 void emulator_wgmma(const Wgmma& form, Warp& warp, const u64* operands, u32 lanes);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "block_memory.h"
+#include "byte_products.h"
 #include "matrix_descriptor.h"
 #include "products_in_flight.h"
 #include "tensor_cores.h"
@@ -48,16 +49,23 @@ class Warpgroups {
     Gather(staged.addresses, form.transposes_b, 0, groups, b_);
     const bool accumulates = Uniform(staged.rows[0], "scale-d");
 
-    const u32 operations =
-        groups * WithFactor(form.factor, [&](auto factor) {
-          const FragmentProduct<factor, 2> product(a, form.negated);
-          for (u32 i = 0; i < groups; i++) {
-            const u32* const b[] = {b_[i][0], b_[i][1]};
-            u32* const d[] = {row(4 * i), row(4 * i + 1), row(4 * i + 2), row(4 * i + 3)};
-            product.Apply(b, accumulates ? d : nullptr, d);
-          }
-          return product.kOperations;
-        });
+    const auto apply = [&](const auto& product) {
+      for (u32 i = 0; i < groups; i++) {
+        const u32* const b[] = {b_[i][0], b_[i][1]};
+        u32* const d[] = {row(4 * i), row(4 * i + 1), row(4 * i + 2), row(4 * i + 3)};
+        product.Apply(b, accumulates ? d : nullptr, d);
+      }
+      return groups * product.operations();
+    };
+    u32 operations;
+    if (form.factor == Factor::kBytes) {
+      operations = apply(ByteProduct(form.bytes, 2, 2, a));
+      memory_.counts.integer_tensor_operations += operations;
+    } else {
+      operations = WithFactor(form.factor, [&](auto factor) {
+        return apply(FragmentProduct<factor, 2>(a, form.negated));
+      });
+    }
     memory_.counts.tensor_operations += operations;
     memory_.counts.wgmma_operations += operations;
     // The four warps share one reading of B.

@@ -67,7 +67,7 @@ def main_loop(layout: Layout) -> list[range]:
         return [i for i, op in enumerate(layout.operations) if op.form.opcode.startswith(names)]
 
     products = positions("mma.", "wgmma.mma_async")
-    marks = products or positions("fma.")
+    marks = products or positions("fma.", "dp4a.")
     if loops := [loop for loop in layout.loops if any(mark in loop for mark in marks)]:
         return loops
     return [range(products[0], products[-1] + 1) if products else range(len(layout.operations))]

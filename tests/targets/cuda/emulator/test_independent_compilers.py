@@ -26,6 +26,9 @@ def folder_of(package):
 
 
 def factor(shape, dtype):
+    if np.dtype(dtype).kind in "iu":
+        limits = np.iinfo(dtype)
+        return np.random.default_rng(shape).integers(limits.min, limits.max, shape, dtype, True)
     return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
 
 
@@ -40,10 +43,10 @@ def triton_products(tmp_path_factory):
 def run_product(product, checked, mutation=None):
     """The product, numpy's, and the counts."""
     ptx = re.sub(*mutation, product["ptx"]) if mutation else product["ptx"]
-    dtype = {"fp16": "e", "bf16": ml_dtypes.bfloat16, "fp32": "f"}[product["kind"]]
+    dtype = {"fp16": "e", "bf16": ml_dtypes.bfloat16, "fp32": "f", "i8": "b"}[product["kind"]]
     a, b = factor((HEIGHT, DEPTH), dtype), factor((DEPTH, WIDTH), dtype)
     sizes = np.array([HEIGHT, WIDTH // 64, DEPTH // 32], np.int32)
-    arrays = [a, b, np.zeros((HEIGHT, WIDTH), "f"), sizes]
+    arrays = [a, b, np.zeros((HEIGHT, WIDTH), "i" if dtype == "b" else "f"), sizes]
     arrays += [sizes] * (len(set(re.findall(r"k_param_\d", ptx))) - len(arrays))  # Unused scratch.
     grid, threads = (128 // product["rows"], 2), 2 * product["rows"]
     results, counts = launch(ptx.encode(), arrays, grid, threads, product["shared"], checked)
@@ -69,6 +72,17 @@ def test_triton_s_product(triton_products, kind, instructions):
     assert counts.main_loop.sector_use == 1
     if kind == "f16":  # Triton swizzles for ldmatrix, by its own model of the banks.
         assert counts.main_loop.shared_wavefronts > counts.main_loop.bank_conflicts == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [("s8", "mma.sync.aligned.m16n8k32"), ("hopper s8", "m64n64k32.s32.s8")],
+)
+def test_triton_s_product_of_integers(triton_products, name, instruction):
+    assert instruction in triton_products[name]["ptx"]
+    result, expected, counts = run_product(triton_products[name], checked=True)
+    np.testing.assert_array_equal(result, expected)
+    assert counts.integer_tensor_core_flops == counts.tensor_core_flops == 2 * 128 * WIDTH * DEPTH
 
 
 MUTATIONS = {
@@ -200,6 +214,71 @@ def test_cutlass_s_product_for_turing():
     a, b, c = factor((8, 16), "e"), factor((8, 8), "e"), factor((8, 16), "f")
     (*_, d), _ = launch(ptx, [a, b, c])
     np.testing.assert_allclose(d.T, a.T.astype("d") @ b.astype("d") + c.T, atol=1e-5)
+
+
+# Each block takes another of CuTe's atoms, and the same bytes. The last one packs and multiplies.
+CUTE_INTEGERS = """
+#include <cute/atom/mma_atom.hpp>
+#include <cutlass/numeric_conversion.h>
+using namespace cute;
+template <class Atom>
+__device__ void multiply(unsigned char* a, unsigned char* b, int* c) {
+  using Traits = MMA_Traits<Atom>;
+  auto left = make_tensor<typename Traits::ValTypeA>(size<1>(typename Traits::ALayout{}));
+  auto right = make_tensor<typename Traits::ValTypeB>(size<1>(typename Traits::BLayout{}));
+  auto sums = make_tensor<int>(size<1>(typename Traits::CLayout{}));
+  for (int i = 0; i < size(left); i++) left(i) = a[typename Traits::ALayout{}(threadIdx.x, i)];
+  for (int i = 0; i < size(right); i++) right(i) = b[typename Traits::BLayout{}(threadIdx.x, i)];
+  for (int i = 0; i < size(sums); i++) sums(i) = c[typename Traits::CLayout{}(threadIdx.x, i)];
+  MMA_Atom<Atom>{}.call(sums, left, right, sums);
+  for (int i = 0; i < size(sums); i++) c[typename Traits::CLayout{}(threadIdx.x, i)] = sums(i);
+}
+template <class T>
+__device__ void narrow(int* from, void* to) {
+  static_cast<cutlass::Array<T, 4>*>(to)[threadIdx.x] = cutlass::NumericArrayConverter<T, int, 4>()(
+      reinterpret_cast<cutlass::Array<int, 4>*>(from)[threadIdx.x]);
+}
+extern "C" __global__ void k(unsigned char* a, unsigned char* b, int* c, int* wide, int* out) {
+  PRODUCTS
+  if (blockIdx.x) return;
+  narrow<int8_t>(wide, out), narrow<uint8_t>(wide, out + 32);
+  uint32_t x = reinterpret_cast<uint32_t*>(a)[threadIdx.x], y = reinterpret_cast<uint32_t*>(b)[threadIdx.x];
+  SM61_DP4A::fma(out[64 + threadIdx.x], x, y, wide[threadIdx.x]);
+}
+"""
+# An atom, its rows and depth, and the types of its factors.
+INTEGER_ATOMS = (
+    ("SM75_8x8x16_S32S8S8S32_TN", 8, 16, "bb"),
+    ("SM80_8x8x16_S32U8S8S32_TN", 8, 16, "Bb"),
+    ("SM80_16x8x16_S32S8U8S32_TN", 16, 16, "bB"),
+    ("SM80_16x8x32_S32S8S8S32_TN", 16, 32, "bb"),
+    ("SM80_16x8x32_S32U8S8S32_TN", 16, 32, "Bb"),
+    ("SM80_16x8x32_S32U8U8S32_TN_SATURATE", 16, 32, "BB"),
+)
+
+
+def test_cutlass_s_integer_instructions():
+    products = "".join(
+        f"if (blockIdx.x == {i}) multiply<{atom}>(a, b, c + {i} * 128);"
+        for i, (atom, *_) in enumerate(INTEGER_ATOMS)
+    )
+    ptx = cute_ptx(CUTE_INTEGERS.replace("PRODUCTS", products), "80")
+    assert all(name in ptx for name in (b"cvt.pack.sat.s8", b"cvt.pack.sat.u8", b"dp4a"))
+    a, b, c = factor(512, "B"), factor(256, "B"), factor((len(INTEGER_ATOMS), 128), "i")
+    c[:, ::3] = 2**31 - 1  # These sums wrap around, or saturate.
+    wide = factor(128, "h").astype("i") // 64
+    arrays = [a, b, c, wide, np.zeros((3, 32), "i")]
+    (_, _, sums, _, out), _ = launch(ptx, arrays, len(INTEGER_ATOMS))
+    for (atom, rows, depth, kinds), before, after in zip(INTEGER_ATOMS, c, sums, strict=True):
+        left = a.view(kinds[0])[: depth * rows].reshape(depth, rows).astype(int)
+        right = b.view(kinds[1])[: depth * 8].reshape(depth, 8).astype(int)
+        exact = (right.T @ left).ravel() + before[: 8 * rows]
+        expected = np.minimum(exact, 2**31 - 1) if "SATURATE" in atom else exact
+        np.testing.assert_array_equal(after[: 8 * rows], expected.astype("i"), atom)
+    np.testing.assert_array_equal(out[0].view("b"), wide.clip(-128, 127))
+    np.testing.assert_array_equal(out[1].view("B"), wide.clip(0, 255))
+    dots = (a[:128].view("b").astype(int) * b[:128].view("b")).reshape(32, 4).sum(1)
+    np.testing.assert_array_equal(out[2], dots + wide[:32])
 
 
 # CuTe lays out both tiles, makes their descriptors, and says which thread holds which sum.
