@@ -14,6 +14,8 @@ from targets.build import run_passes
 from targets.graph.declines import Declines
 from targets.graph.provenance import Origins
 from targets.graph.symbols import Symbols
+from targets.ir.blocks.format import BlockLayout
+from targets.ir.blocks.weights import BlockWeights, Parts
 from targets.ir.conv_task import ConvTask
 from targets.ir.dtypes import BF16
 from targets.ir.expressions import Expr
@@ -103,10 +105,12 @@ def trial_inputs(task: Task) -> tuple[TrialInput, ...]:
 
 
 @functools.lru_cache(maxsize=1)
-def _weights(task: Task) -> np.ndarray | None:
+def _weights(task: Task) -> np.ndarray | BlockWeights | None:
     """The same in every process, and scaled so that the sums stay near 1."""
     if not isinstance(task, ConvTask):
         return None
+    if task.blocks:
+        return _weights_in_blocks(task.layout)
     shape = task.shape
     taps = [window.taps for window in shape.windows][shape.is_flat :]
     values = np.random.default_rng(0).random(
@@ -115,3 +119,10 @@ def _weights(task: Task) -> np.ndarray | None:
     values -= 0.5
     values *= 4 / math.sqrt(shape.group_channels * shape.taps)
     return values
+
+
+def _weights_in_blocks(layout: BlockLayout) -> BlockWeights:
+    random, kind, each = np.random.default_rng(0), layout.format, (layout.filters, layout.blocks)
+    codes = random.integers(0, 256, (layout.filters, 4 * layout.lines), np.uint8)
+    scales = random.uniform(1, 3, each) / (kind.middle * math.sqrt(layout.depth))
+    return BlockWeights.arranged(layout, Parts(codes, scales, np.full(each, kind.middle)))

@@ -6,6 +6,7 @@ from typing import Any, Generic, cast
 
 from typing_extensions import TypeVar
 
+from targets.ir.blocks.format import BlockFormat, BlockLayout
 from targets.ir.dtypes import DType, TaskTypes
 from targets.ir.formula_task import Parameter
 from targets.ir.indexing import product, size_hint
@@ -122,6 +123,8 @@ class ConvTask:
     """result = epilogue(convolution(source), operands)
 
     If it `is_exact`, its fp32 products must not be made up of shorter ones on tensor cores.
+    With `blocks`, it is a matmul whose weights are `BlockWeights`, and `types.operand` is the
+    format of its activations.
     """
 
     shape: ConvShape
@@ -131,6 +134,13 @@ class ConvTask:
     result: KernelOperand
     types: TaskTypes
     is_exact: bool = False
+    blocks: BlockFormat | None = None
+
+    @property
+    def layout(self) -> BlockLayout:
+        """That of its weights in blocks."""
+        assert self.blocks is not None
+        return BlockLayout(self.blocks, self.shape.filters, self.shape.channels)
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:

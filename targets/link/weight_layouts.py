@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
+from targets.ir.conv_task import ConvTask
 from targets.ir.dtypes import as_floats
 from targets.ir.tasks import Task
 from targets.link.built import WeightLayout
@@ -41,6 +42,9 @@ def noting_layouts(
         return dataclasses.replace(kernel, pack=pack)
 
     def candidates(task: Task) -> Iterator[Candidate]:
+        if isinstance(task, ConvTask) and task.blocks:  # Their layout is the same for every use.
+            yield from library.candidates(task)
+            return
         for each in library.candidates(task):
             yield dataclasses.replace(each, build=functools.partial(built, each))
 

@@ -7,6 +7,7 @@ from targets.graph.symbols import Symbols, combined_hints
 from targets.link.emitting import emit
 from targets.link.weight_layouts import noting_layouts
 from targets.passes.compilation import Compilation
+from targets.plan.block_layers import unpacked_values
 from targets.plan.fusion import find_fusions
 from targets.plan.kernel_calls import Calls, Kernels
 from targets.plan.lowering import FunctionPlan, lowered_function
@@ -31,7 +32,10 @@ def read_formulas(state: Compilation) -> None:
 def fuse_epilogues(state: Compilation) -> None:
     """Give each convolution, and each matmul with weights, the element-wise nodes after it."""
     for plan in state.plans.values():
-        plan.fusions = find_fusions(plan.graph, plan.formulas, state.symbols, state.declines)
+        unpacked = unpacked_values(plan.graph, state.module, state.backend.kernels.has_blocks)
+        plan.fusions = find_fusions(
+            plan.graph, plan.formulas, state.symbols, state.declines, unpacked
+        )
 
 
 def choose_precisions(state: Compilation) -> None:

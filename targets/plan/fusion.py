@@ -12,6 +12,8 @@ from tvm import relax
 from targets.graph.declines import Declines
 from targets.graph.nodes import Graph, Node, array_of
 from targets.graph.symbols import Symbols
+from targets.ir.blocks.format import BlockFormat
+from targets.ir.blocks.weights import BlockWeights
 from targets.ir.conv_task import NO_WINDOW, ConvShape, Window, epilogue_operand, epilogue_sum
 from targets.ir.dtypes import ACCUMULATORS, DType
 from targets.ir.indexing import MAX_ELEMENTS, own_axes, product, size_hint, static
@@ -19,6 +21,7 @@ from targets.ir.tasks import Declined
 from targets.ir.terms import Axis, Branch, Element, Reduce, Shape, Size, Value
 from targets.ir.traversal import substituted, walk
 from targets.ir.views import BATCH, CHANNEL, COLUMN, PLANE, ROW, View
+from targets.plan.block_layers import UnpackedValues
 from targets.plan.formulas import Formula
 from targets.plan.packing import ComputedWeights, Weights
 
@@ -52,17 +55,27 @@ class Fusion:
     def accumulator(self) -> DType:
         return _accumulator_of(self.weights)
 
+    @property
+    def blocks(self) -> BlockFormat | None:
+        return self.weights.layout.format if isinstance(self.weights, BlockWeights) else None
+
 
 def find_fusions(
-    graph: Graph, formulas: Mapping[Node, Formula], symbols: Symbols, declines: Declines
+    graph: Graph,
+    formulas: Mapping[Node, Formula],
+    symbols: Symbols,
+    declines: Declines,
+    unpacked: UnpackedValues,
 ) -> list[Fusion]:
     fusions: list[Fusion] = []
     claimed: set[Node] = set()
     for node in graph.nodes:
-        if node.op not in _LAYERS or (node.op == "matmul" and not _has_weights(node)):
+        packed = unpacked.get(node.args[1]) if node.op == "matmul" else None
+        has_weights = node.op != "matmul" or packed is not None or _has_weights(node)
+        if node.op not in _LAYERS or not has_weights:
             continue
         with declines.catching(node.var):
-            fuser = EpilogueFuser(graph, formulas, symbols, _anchor(node, symbols))
+            fuser = EpilogueFuser(graph, formulas, symbols, _anchor(node, symbols, packed))
             fusions.append(fuser.longest(claimed, declines))
             claimed.update(fusions[-1].nodes)
     for node in claimed:
@@ -83,20 +96,22 @@ def _weights_of(node: Node, symbols: Symbols) -> Weights:
     return ComputedWeights(value, tuple(map(static, shape)), str(value.ty.dtype))
 
 
-def _anchor(node: Node, symbols: Symbols) -> Fusion:
+def _anchor(node: Node, symbols: Symbols, packed: Weights | None) -> Fusion:
     """The layer alone, with no epilogue."""
     source, result = symbols.shape(node.args[0]), symbols.shape(node.var)
     if not source or not result:
         raise Declined("its shapes are not known")
-    weights = _weights_of(node, symbols)
+    weights = _weights_of(node, symbols) if packed is None else packed
     if str(weights.dtype) not in ACCUMULATORS:
         raise Declined(f"the convolution and matmul kernels do not take {weights.dtype}")
     if not all(map(is_indexable, (source, result, weights.shape))):
         raise Declined(f"one of its tensors has over {MAX_ELEMENTS:,} elements")
+    if packed is not None:
+        return _matmul(node, source, packed, result)
     if node.op == "matmul":
         if not isinstance(weights, np.ndarray) or weights.ndim != 2:
             raise Declined("its weights are not one matrix, so they are not packed")
-        return _matmul(node, source, weights, result)
+        return _matmul(node, source, weights.T[:, :, None], result)
     fusion = _convolution(node, source, weights, result)
     if _padded_elements(fusion.shape) > MAX_PADDED_ELEMENTS:
         raise Declined(f"its padded input has over {MAX_PADDED_ELEMENTS:,} elements")
@@ -144,7 +159,7 @@ def _convolution(node: Node, source: Shape, weights: Weights, result: Shape) -> 
     return Fusion((node,), shape, weights, read, View.of(axes, result), sums)
 
 
-def _matmul(node: Node, source: Shape, weights: np.ndarray, result: Shape) -> Fusion:
+def _matmul(node: Node, source: Shape, weights: Weights, result: Shape) -> Fusion:
     """[..., rows, columns, K] @ [K, N] is a 1x1 convolution of channels-last images."""
     padded: list[Size] = [1, 1, *source[:-1]]
     images, height, width = product(padded[:-2]), padded[-2], padded[-1]
@@ -155,11 +170,11 @@ def _matmul(node: Node, source: Shape, weights: np.ndarray, result: Shape) -> Fu
         assert reshaped is not None
         return reshaped
 
-    channels, filters = weights.shape
+    filters, channels, _ = weights.shape
     rows, columns = Window(height, height), Window(width, width)
     shape = ConvShape(images, channels, filters, rows, columns, groups=1, planes=NO_WINDOW)
     read, sums = _whole(node.args[0], view(source)), epilogue_sum(_accumulator_of(weights))
-    return Fusion((node,), shape, weights.T[:, :, None], read, view(result), sums)
+    return Fusion((node,), shape, weights, read, view(result), sums)
 
 
 class EpilogueFuser:

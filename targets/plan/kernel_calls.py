@@ -106,7 +106,7 @@ class Calls:
 
     def _packed(
         self,
-        pack: Callable[[np.ndarray], np.ndarray],
+        pack: Callable[[Any], np.ndarray],
         weights: Weights,
         computed: Sequence[relax.Var],
     ) -> relax.Expr:

@@ -185,7 +185,14 @@ class _Lowering:
         types = replace(self._plan.types_of(fusion), result=parameter.dtype)
         is_exact = self._plan.precisions.needs_exact_products(fusion)
         task = ConvTask(
-            fusion.shape, source, fusion.epilogue, tuple(operands), result, types, is_exact
+            fusion.shape,
+            source,
+            fusion.epilogue,
+            tuple(operands),
+            result,
+            types,
+            is_exact,
+            blocks=fusion.blocks,
         )
         if isinstance(weights := fusion.weights, ComputedWeights):
             dense = self._buffers.stored(weights.value, plain_order(weights.shape))

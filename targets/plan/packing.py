@@ -1,12 +1,13 @@
 """Weights that are computed in the run. A kernel gathers them into the order that a layer reads."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from tvm import relax
 
+from targets.ir.blocks.weights import BlockWeights
 from targets.ir.dtypes import INDEX
 from targets.ir.formula_task import FormulaTask, Parameter, Stage
 from targets.ir.terms import Axis, Binary, Cast, Load, Op, Select, binary, constant
@@ -24,7 +25,14 @@ class ComputedWeights:
     dtype: str
 
 
-Weights = np.ndarray | ComputedWeights
+Weights = np.ndarray | BlockWeights | ComputedWeights
+
+
+def joined_filters(members: Sequence[Weights]) -> Weights:
+    """The weights of several layers, which are constants of one kind, as those of one."""
+    if in_blocks := [each for each in members if isinstance(each, BlockWeights)]:
+        return BlockWeights.joined(in_blocks)
+    return np.concatenate([np.asarray(each) for each in members])
 
 
 def packing_table(pack: Callable[[np.ndarray], np.ndarray], weights: ComputedWeights) -> np.ndarray:

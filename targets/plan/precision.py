@@ -18,6 +18,7 @@ from tvm import relax
 
 from targets.graph.nodes import Graph, Node, array_of, variables_in
 from targets.graph.provenance import Origins
+from targets.ir.blocks.weights import BlockWeights
 from targets.ir.dtypes import (
     ACCUMULATORS,
     FP16,
@@ -71,7 +72,9 @@ class _Uses:
     exact: set[relax.Expr]
 
 
-def _largest(array: np.ndarray) -> float:
+def _largest(array: np.ndarray | BlockWeights) -> float:
+    if isinstance(array, BlockWeights):
+        return array.largest
     return max(float(array.max(initial=0)), -float(array.min(initial=0)))
 
 

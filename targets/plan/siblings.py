@@ -13,6 +13,7 @@ from targets.ir.strided import dense_strides
 from targets.ir.terms import Shape
 from targets.ir.views import CHANNEL, CHANNELS_LAST, View
 from targets.plan.fusion import Fusion, Read, is_indexable
+from targets.plan.packing import ComputedWeights, joined_filters
 
 
 def sibling_groups(
@@ -23,12 +24,13 @@ def sibling_groups(
     for fusion in fusions:
         shape = fusion.shape
         has_vectors = all(_per_filter(read, shape.filters) is not None for read in fusion.operands)
-        can_join = shape.groups == 1 and isinstance(fusion.weights, np.ndarray)
+        can_join = shape.groups == 1 and not isinstance(fusion.weights, ComputedWeights)
         if can_join and has_vectors and strides_within(fusion, 2 * shape.filters):
             key = (
                 fusion.source,
                 dataclasses.replace(shape, filters=0),
                 fusion.epilogue,
+                fusion.blocks,
                 kind(fusion),
             )
             groups[key].append(fusion)
@@ -75,7 +77,7 @@ def merged_fusion(group: Sequence[Fusion]) -> Fusion:
         first,
         nodes=tuple(node for fusion in group for node in fusion.nodes),
         shape=dataclasses.replace(first.shape, filters=filters),
-        weights=np.concatenate([np.asarray(fusion.weights) for fusion in group]),
+        weights=joined_filters([fusion.weights for fusion in group]),
         view=view,
         operands=tuple(operands),
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from tvm import tirx
@@ -56,12 +56,13 @@ class Kernel:
     `scratch` or `summary`, the task's `passed_symbols` and its result.
 
     `pack` arranges [filters, channels / groups, taps...] weights as a convolution reads them.
+    For a task with `blocks`, it gets `BlockWeights`.
     A kernel writes only its result and its scratch: CUDA graphs take the rest as only read.
     """
 
     name: str
     function: tirx.PrimFunc
-    pack: Callable[[np.ndarray], np.ndarray] | None = None
+    pack: Callable[[Any], np.ndarray] | None = None
     scratch: Scratch | None = None
     first: FirstLaunch | None = None
     derived: Derivation | None = None
@@ -86,6 +87,8 @@ class KernelLibrary:
     candidates: Callable[[Task], Iterable[Candidate]]
     # Whether its matmul also takes the `FIXED_MATMUL_TYPES`.
     has_fixed_matmuls: bool = False
+    # Whether it has kernels for a `ConvTask` with `blocks`.
+    has_blocks: bool = False
     # Whether its fp32 layers may multiply on tensor cores.
     compensates: bool = False
     # Whether a dynamic kernel also has tilings for sizes above its hints.

@@ -8,6 +8,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from targets.ir.blocks.format import WORD
 from targets.ir.conv_task import ConvTask
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.formula_task import Parameter
@@ -106,7 +107,7 @@ def conv_function(
         source, *operands, weights, result = buffers
         body(ConvBuffers(in_kernel(task.shape.batch), source, weights, operands, result, made))
 
-    stored = Parameter(task.types.operand.dtype, (weight_count,))
+    stored = Parameter(WORD if task.blocks else task.types.operand.dtype, (weight_count,))
     return kernel_function(task, with_names, [stored, derived] if derived else [stored])
 
 

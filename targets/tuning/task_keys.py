@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from targets.ir import terms
+from targets.ir.blocks.format import BlockFormat
 from targets.ir.conv_task import ConvShape, ConvTask, KernelOperand, Window
 from targets.ir.dtypes import TaskTypes
 from targets.ir.formula_task import FormulaTask, Parameter, Stage
@@ -140,6 +141,12 @@ def _spelt_record(x: object) -> tuple[str, dict[str, object]]:
             return "ExactConvTask" if x.is_exact else "ConvTask", {
                 "shape": x.shape, "source": x.source, "epilogue": x.epilogue,
                 "operands": x.operands, "result": x.result, **_spelt_types(x.types),
+                **({"blocks": x.blocks} if x.blocks else {}),
+            }  # fmt: skip
+        case BlockFormat():
+            return "BlockFormat", {
+                "bits": x.bits, "block": x.block, "scales": x.scale_type,
+                "zeros": x.zero_type or "", "may_round": x.may_round,
             }  # fmt: skip
         case Matrix():
             return "Matrix", {
