@@ -1,0 +1,1 @@
+"""Turn a float graph into a quantized one whose error is known."""

@@ -1,0 +1,1 @@
+"""Find the layers of an ONNX graph, and write them again in fewer bits."""
