@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from pipeline.runtime.model import Model
     from pipeline.runtime.processing.predicting import Prediction
     from pipeline.runtime.processing.ranking import Label
+    from pipeline.runtime.state.state import State
     from pipeline.session.binding import IOBinding
     from pipeline.session.inference import InferenceSession
     from pipeline.session.options import (
@@ -88,6 +89,7 @@ __all__ = [
     "Profile",
     "RunOptions",
     "SessionOptions",
+    "State",
     "TensorExpression",
     "TensorSpec",
     "TunedKernel",
@@ -131,6 +133,7 @@ _HOMES = {
     "Label": "pipeline.runtime.processing.ranking",
     "Model": "pipeline.runtime.model",
     "Prediction": "pipeline.runtime.processing.predicting",
+    "State": "pipeline.runtime.state.state",
     "OutputComparison": "pipeline.runtime.format.verdict",
     "TensorSpec": "pipeline.runtime.format.signature",
     "Verification": "pipeline.runtime.format.verdict",

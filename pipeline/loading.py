@@ -1,7 +1,9 @@
 """Open an artifact as a model, on a real device or on the emulator."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pipeline.errors import DeviceError
 from pipeline.runtime.binding import native_executor
@@ -35,9 +37,11 @@ def model_from(
     return Model(artifact, DeviceChoice.parse(device, threads), executor_for, seed)
 
 
-def executor_for(artifact: Artifact, choice: DeviceChoice) -> Executor:
+def executor_for(
+    artifact: Artifact, choice: DeviceChoice, siblings: Sequence[Any] = ()
+) -> Executor:
     if choice.kind != "emulator":
-        return native_executor(artifact, choice)
+        return native_executor(artifact, choice, siblings)
     try:
         from pipeline.workers.emulation import EmulatedExecutor
     except ModuleNotFoundError as error:  # A bundle has this module, but not that one.

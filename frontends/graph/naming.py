@@ -90,17 +90,21 @@ def set_signature(
     types = {value.name: value.type for value in graph.output}
     results = [onnx.helper.make_value_info(new, types[old]) for new, old in outputs.items()]
     del graph.input[:], graph.output[:]
+    rename_values(graph, renamed)
+    for new, old in outputs.items():
+        if (now := renamed.get(old, old)) != new:  # An input, a weight, or another output.
+            graph.node.append(onnx.helper.make_node("Identity", [now], [new]))
+    graph.input.extend(inputs.values())
+    graph.output.extend(results)
+
+
+def rename_values(graph: onnx.GraphProto, renamed: Mapping[str, str]) -> None:
     for nested in all_graphs(graph):
         for value in (*nested.input, *nested.output, *nested.value_info, *nested.initializer):
             value.name = renamed.get(value.name, value.name)
         for node in nested.node:
             for names in (node.input, node.output):
                 names[:] = [renamed.get(name, name) for name in names]
-    for new, old in outputs.items():
-        if (now := renamed.get(old, old)) != new:  # An input, a weight, or another output.
-            graph.node.append(onnx.helper.make_node("Identity", [now], [new]))
-    graph.input.extend(inputs.values())
-    graph.output.extend(results)
 
 
 def name_output_axes(model: onnx.ModelProto) -> None:

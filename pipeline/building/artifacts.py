@@ -7,13 +7,15 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from frontends.custom.definitions import TensorExpression
+from frontends.graph.entries import read_entries
 from frontends.graph.ignored_inputs import read_ignored_inputs
 from frontends.graph.storage import DATA_FILE, StoredModel
 from pipeline.building.buildable import Buildable
 from pipeline.building.cache import configured_cache, worker_environment
 from pipeline.building.custom_kernels import may_import_torch, pack_expressions
+from pipeline.building.entries import declared_states, entry_builds, joined_entries
 from pipeline.building.key import build_key
-from pipeline.building.merging_plans import BuiltPlan, merged_plans
+from pipeline.building.merging_plans import BuiltPlan, merged_entries, merged_plans
 from pipeline.building.options import options_to_record
 from pipeline.building.sizes import with_size_hints
 from pipeline.data.onnx_metadata import read_metadata, read_processing
@@ -76,6 +78,28 @@ def _build(
     progress: Progress,
     ends_worker: bool = False,
 ) -> Artifact:
+    label = options.target.label
+    if not (entries := read_entries(model.reference.model)):
+        return merged_plans(label, _built_plans(model, expressions, options, progress, ends_worker))
+    states, initials = declared_states(model.reference)
+    built: list[list[BuiltPlan]] = []
+    for position, own in enumerate(entry_builds(model)):
+        if len(entries) > 1:
+            progress(f'building the entry point "{entries[position].name}"')
+        emit = options.emit and (options.emit / f"entry_{position}" if position else options.emit)
+        emitting = dataclasses.replace(options, emit=emit)
+        built.append(_built_plans(own, expressions, emitting, progress, ends_worker))
+    builds, placed = merged_entries(label, built, initials)
+    return joined_entries(model, builds, states, placed)
+
+
+def _built_plans(
+    model: Buildable,
+    expressions: bytes,
+    options: BuildOptions,
+    progress: Progress,
+    ends_worker: bool,
+) -> list[BuiltPlan]:
     plans = dataclasses.replace(options, table_shapes=model.table_shapes).plans()
     if isinstance(options.target, CudaSpec):
         compile_in_background(functools.partial(compile_layer, options.target.machine))
@@ -93,9 +117,9 @@ def _build(
         return BuiltPlan(Artifact(manifest, *members, source=None), built.layouts)
 
     if workers == 1:
-        return merged_plans(options.target.label, [*map(build, plans)])
+        return [*map(build, plans)]
     with ThreadPool(workers) as pool:  # Unlike concurrent.futures, it does not hold up a Ctrl-C.
-        return merged_plans(options.target.label, [*pool.imap(build, plans)])
+        return [*pool.imap(build, plans)]
 
 
 def build_in_worker(
@@ -132,6 +156,7 @@ def manifest_of(
         inputs=interface.inputs,
         outputs=interface.outputs,
         uses_random=interface.uses_random,
+        updates=interface.updates,
         size_formulas=SizeFormulas(**vars(built.size_formulas)) if built.size_formulas else None,
         rounding=None if options.precision == "fp32" else Rounding(**vars(built.rounding)),
         target=describe_target(options.target, built.tool_versions.get("ptxas")),

@@ -5,6 +5,7 @@ import hashlib
 import pickletools
 import platform
 
+from frontends.graph.entries import read_entries
 from frontends.graph.storage import DATA_FILE
 from pipeline.building.buildable import Buildable
 from pipeline.installation import (
@@ -37,6 +38,7 @@ def build_key(
     parts = (
         hashlib.sha256(bare.SerializeToString(deterministic=True)).hexdigest(),
         file_digest(graph.folder / DATA_FILE),
+        read_entries(graph.model),
         model.input_shapes,
         model.sizes,
         model.undefined,

@@ -30,13 +30,34 @@ class BuiltPlan:
 
 def merged_plans(name: str, built: Sequence[BuiltPlan]) -> Artifact:
     """The first is the main one. `name` is the whole target's."""
-    main, *others = builds = [plan.artifact for plan in built]
-    if not others and not built[0].layouts:
-        return main
+    if len(built) == 1 and not built[0].layouts:
+        return built[0].artifact
+    return merged_entries(name, [built], {})[0][0]
+
+
+def merged_entries(
+    name: str, entries: Sequence[Sequence[BuiltPlan]], arrays: Mapping[str, np.ndarray]
+) -> tuple[list[Artifact], dict[str, WeightInfo]]:
+    """An artifact for each entry point's plans, all with the same weights, which hold `arrays`."""
     with tempfile.TemporaryFile() as file:
-        table, *tables = _WeightStore(file).add_all(built)
+        store = _WeightStore(file)
+        tables = iter(store.add_all([plan for plans in entries for plan in plans]))
+        placed = {key: store.add(array) for key, array in arrays.items()}
         file.flush()
         weights = map_file(file)
+    return [
+        _joined(name, [plan.artifact for plan in plans], [next(tables) for _ in plans], weights)
+        for plans in entries
+    ], placed
+
+
+def _joined(
+    name: str,
+    builds: Sequence[Artifact],
+    weight_tables: Sequence[tuple[WeightInfo, ...]],
+    weights: memoryview,
+) -> Artifact:
+    (main, *others), (table, *tables) = builds, weight_tables
     if not others:
         manifest = dataclasses.replace(main.manifest, weights=table)
         return dataclasses.replace(main, manifest=manifest, weights=weights)
@@ -98,6 +119,9 @@ class _WeightStore:
             )
             for position, plan in enumerate(built)
         ]
+
+    def add(self, array: np.ndarray) -> WeightInfo:
+        return WeightInfo(array.dtype.name, array.shape, self._write(array))
 
     def _packed(self, weight: WeightInfo, array: np.ndarray, layout: WeightLayout) -> WeightInfo:
         kin = self._by_source.get((layout.source, weight.dtype))

@@ -5,6 +5,7 @@ import functools
 import platform
 from collections.abc import Callable
 
+from frontends.graph.storage import StoredModel
 from pipeline.building.artifacts import build_artifact, with_source
 from pipeline.building.options import check_kept_nodes
 from pipeline.compiling.winograd_fallback import Outcome, with_fallback
@@ -17,7 +18,9 @@ from pipeline.runtime.gpus import query_driver
 from pipeline.source.preparing import Prepared
 from pipeline.verification.checking import check_artifact
 from pipeline.verification.concluding import Sample
+from pipeline.verification.entries import check_entries
 from pipeline.verification.host_twin import by_twin, has_same_kernels, needs_twin
+from pipeline.verification.inputs.sampling import Inputs
 from pipeline.verification.options import CheckOptions
 from pipeline.verification.plans import check_plans
 from pipeline.verification.probe_making import needs_probe, with_probe
@@ -67,12 +70,43 @@ def _attempt(
         raise InternalError(f"the kernels for {options.target.label} and {here.label} differ.")
     outcome = _checked(with_source(twin, prepared.source), prepared, check, progress, keeps_samples)
     twin = outcome.artifact
-    verification = by_twin(twin.manifest.verification)
-    manifest = dataclasses.replace(
-        artifact.manifest, verification=verification, probe=twin.manifest.probe
-    )
-    artifact = dataclasses.replace(artifact, manifest=manifest, probe_data=twin.probe_data)
-    return dataclasses.replace(outcome, artifact=artifact)
+    artifact, verification = _with_probes_of(artifact, twin), by_twin(twin.manifest.verification)
+    manifest = dataclasses.replace(artifact.manifest, verification=verification)
+    return dataclasses.replace(outcome, artifact=dataclasses.replace(artifact, manifest=manifest))
+
+
+def _with_probes_of(artifact: Artifact, twin: Artifact) -> Artifact:
+    if positions := range(len(artifact.manifest.entries)):
+        return artifact.with_entries(
+            [_with_probes_of(artifact.entry(i), twin.entry(i)) for i in positions]
+        )
+    manifest = dataclasses.replace(artifact.manifest, probe=twin.manifest.probe)
+    return dataclasses.replace(artifact, manifest=manifest, probe_data=twin.probe_data)
+
+
+def _checked_by_entry(
+    artifact: Artifact,
+    prepared: Prepared,
+    check: CheckOptions,
+    progress: Progress,
+    keeps_samples: bool,
+) -> Outcome:
+    outcomes: list[Outcome] = []
+
+    def check_entry(entry: Artifact, graph: StoredModel, examples: Inputs | None) -> Verification:
+        own = dataclasses.replace(prepared, reference=graph, examples=examples)
+        outcomes.append(outcome := _checked(entry, own, check, progress, keeps_samples))
+        if outcome.failure:
+            raise outcome.failure
+        return outcome.artifact.manifest.verification
+
+    try:
+        verification = check_entries(artifact, prepared.reference, prepared.examples, check_entry)
+    except VerificationError as failure:
+        return Outcome(artifact, outcomes[-1].samples, failure)
+    artifact = artifact.with_entries([outcome.artifact for outcome in outcomes])
+    manifest = dataclasses.replace(artifact.manifest, verification=verification)
+    return Outcome(dataclasses.replace(artifact, manifest=manifest), outcomes[0].samples)
 
 
 def _checked(
@@ -82,6 +116,8 @@ def _checked(
     progress: Progress,
     keeps_samples: bool,
 ) -> Outcome:
+    if artifact.manifest.entries:
+        return _checked_by_entry(artifact, prepared, check, progress, keeps_samples)
     samples_by_plan: list[list[Sample]] = []
 
     def check_plan(plan: Artifact, settings: CheckOptions) -> Verification:

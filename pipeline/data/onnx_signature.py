@@ -39,6 +39,8 @@ class Interface:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     uses_random: bool
+    # As in the manifest.
+    updates: tuple[tuple[int, int], ...] = ()
 
 
 def tensor_spec(value: onnx.ValueInfoProto) -> TensorSpec:

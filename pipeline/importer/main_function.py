@@ -1,16 +1,21 @@
 """The function that every importer ends with, and the interface that it has."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import onnx
 import tvm
 from tvm import relax
 
+from frontends.graph.entries import updates_of
 from frontends.graph.guards import with_axes_replaced
 from pipeline.data.onnx_signature import UNKNOWN_SIZE, Interface, tensor_spec
 from pipeline.errors import ModelError, UnsupportedModelError
 from pipeline.importer.node import Value
+from pipeline.importer.tensors.caches import old_value, with_states_written
 from pipeline.importer.tensors.dtypes import NATIVE_DTYPES, tensor_type
+from pipeline.importer.tensors.failures import Contradiction
+from pipeline.importer.tensors.layout import with_shape
 from pipeline.importer.tensors.sizes import Size
 from pipeline.importer.tensors.tensor import Builder, Tensor
 from pipeline.runtime.format.signature import TensorSpec
@@ -35,13 +40,18 @@ def with_main_function(
         # The inputs' own names are any text, and stay out of generated code.
         var = relax.Var(f"input{position}", tensor_type(spec.dtype, shape))
         inputs.append(Tensor(builder, spec.dtype, shape, var=var, scope=builder.scope))
+    updates = updates_of(graph)
+    for _, position in updates:
+        inputs[position] = old_value(inputs[position])
     results = compute(inputs)
     outputs = [
         _output_spec(declared, result, axes, builder.has_chosen)
         for declared, result in zip(graph.output, results, strict=True)
     ]
+    if updates:
+        results = _with_updates(builder, graph, inputs, results)
     values = [builder.value(result) for result in results]
-    parameters = [tensor.var for tensor in (*inputs, *builder.random_state)]
+    parameters = [builder.states.get(x, x).var for x in (*inputs, *builder.random_state)]
     main = builder.function(parameters, values[0] if len(values) == 1 else relax.Tuple(values))
     builder.module.add_func(main.with_attr("global_symbol", "main"), "main")
     sizes = {name: builder.pinned.get(axis, name) for name, axis in axes.items()}
@@ -59,8 +69,29 @@ def with_main_function(
     return (
         module,
         builder.origins,
-        Interface(tuple(pinned), tuple(outputs), bool(builder.random_state)),
+        Interface(tuple(pinned), tuple(outputs), bool(builder.random_state), updates),
     )
+
+
+def _with_updates(
+    builder: Builder, graph: onnx.GraphProto, inputs: list[Tensor], results: list[Any]
+) -> list[Value]:
+    """The results, with each state's next value in the state's own memory."""
+    olds = {output: inputs[position] for output, position in updates_of(graph)}
+    nexts = {}
+    builder.node = ("the model's states", "state")
+    for output, position in updates_of(graph):
+        old, new, name = inputs[position], results[output], graph.input[position].name
+        try:
+            builder.require(new.dtype == old.dtype, f"it is {old.dtype}, and becomes {new.dtype}")
+            nexts[old] = with_shape(new, old.shape, f'the next value of "{name}"')
+        except Contradiction as error:
+            raise UnsupportedModelError(
+                f'the state "{name}" does not keep its shape and type: {error}.\n'
+                "Give it a fixed capacity, and write into that."
+            ) from error
+    finals = with_states_written(builder, nexts, results)
+    return [finals[olds[i]] if i in olds else result for i, result in enumerate(results)]
 
 
 def _output_spec(

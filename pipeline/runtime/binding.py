@@ -1,5 +1,8 @@
 """Load an artifact onto the chosen CPU or GPU."""
 
+from collections.abc import Sequence
+from typing import Any, Protocol
+
 from pipeline.runtime.devices import DeviceChoice, Executor
 from pipeline.runtime.ffi import import_ffi_without_torch
 from pipeline.runtime.format.artifact import Artifact
@@ -14,7 +17,17 @@ def plan_on(gpu: Gpu, artifact: Artifact) -> Artifact:
     return artifact.plan(plan_for(artifact.manifest.target.plans, gpu.architecture) or 0)
 
 
-def native_executor(artifact: Artifact, choice: DeviceChoice) -> Executor:
+class Bind(Protocol):
+    def __call__(
+        self, artifact: Artifact, choice: DeviceChoice, siblings: Sequence[Any] = ()
+    ) -> Executor:
+        """`siblings` run the model's earlier entry points, and lend their weights and threads."""
+
+
+def native_executor(
+    artifact: Artifact, choice: DeviceChoice, siblings: Sequence[Any] = ()
+) -> Executor:
+    artifact.require_stateless("this command")
     target = artifact.manifest.target
     check_host(target)
     check_tvm_version(artifact.manifest)
@@ -25,6 +38,6 @@ def native_executor(artifact: Artifact, choice: DeviceChoice) -> Executor:
     from pipeline.runtime.executors import CpuExecutor
 
     if target.kind == "cpu":
-        return CpuExecutor(artifact, choice.threads or default_threads())
+        return CpuExecutor(artifact, choice.threads or default_threads(), siblings)
     gpu = choose_gpu(driver := start_driver(), target, choice.index)
-    return GpuExecutor(probed_plan(artifact, driver, gpu), gpu, pooled=not choice.checked)
+    return GpuExecutor(probed_plan(artifact, driver, gpu), gpu, not choice.checked, siblings)

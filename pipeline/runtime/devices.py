@@ -1,9 +1,9 @@
 """Where a model runs: the `device` option, and what every executor offers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,6 +19,25 @@ class Executor(Protocol):
         self, inputs: Sequence[np.ndarray], out: Sequence[np.ndarray | None]
     ) -> list[np.ndarray]:
         """The inputs may have any layout. An output may be written to its entry of `out`."""
+
+
+# Where some bytes are in one tensor, where they go in another, and how many they are.
+ByteRun = tuple[int, int, int]
+
+
+class StateTensor(Protocol):
+    """One of a state's tensors, in the memory of its device. A new one holds zeros."""
+
+    shape: tuple[int, ...]
+
+    def read(self) -> np.ndarray: ...
+
+    def write(self, array: np.ndarray) -> None: ...
+
+    def clear(self) -> None: ...
+
+    def fill_from(self, source: Any, runs: Iterable[ByteRun], is_clear: bool) -> None:
+        """`source` is of the same class. If this one `is_clear`, zeros need not be copied."""
 
 
 @dataclass(frozen=True)

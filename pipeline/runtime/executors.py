@@ -68,6 +68,7 @@ class MachineExecutor:
     def __init__(self, artifact: Artifact, device_type: int, index: int, pooled: bool) -> None:
         self._library = load_model_library(artifact.library, device_type == CUDA)
         self._has_one_output = len(artifact.manifest.outputs) == 1
+        self._updated_inputs = [position for _, position in artifact.manifest.updates]
         allocator = _POOLED if pooled else _EXACT
         # The last device is the host, for shape arithmetic.
         gpu = [CUDA, index, allocator] if device_type == CUDA else []
@@ -114,10 +115,34 @@ class MachineExecutor:
             self._release_unused()
 
 
+class _Threads:
+    def __init__(self, symbols: ctypes.CDLL, count: int) -> None:
+        symbols.tvmp_pool_create.restype = ctypes.c_void_p
+        self.pool = ctypes.c_void_p(symbols.tvmp_pool_create(count))
+        weakref.finalize(self, symbols.tvmp_pool_destroy, self.pool).atexit = False
+
+
+class _CallsOnStates:
+    """`spans` have the start and the size of each of the `tensors`."""
+
+    device = "cpu"
+
+    def __init__(self, executor: "CpuExecutor", arrays: Sequence[np.ndarray]) -> None:
+        self._executor, self.tensors = executor, [*map(tvm_ffi.from_dlpack, arrays)]
+        self.spans = [(tensor.data_ptr(), byte_size(tensor)) for tensor in self.tensors]
+
+    def run(
+        self, inputs: Sequence[np.ndarray], out: Sequence[np.ndarray | None]
+    ) -> list[np.ndarray]:
+        return self._executor.run(inputs, out, self)
+
+
 class CpuExecutor(MachineExecutor):
     device = "cpu"
 
-    def __init__(self, artifact: Artifact, threads: int) -> None:
+    def __init__(
+        self, artifact: Artifact, threads: int, siblings: Sequence["CpuExecutor"] = ()
+    ) -> None:
         super().__init__(artifact, _CPU, 0, pooled=True)
         self._idle: deque[_Context] = deque()
         weakref.finalize(self, _release, self._idle, self._release_unused).atexit = False
@@ -128,9 +153,9 @@ class CpuExecutor(MachineExecutor):
         self._weights = [tvm_ffi.from_dlpack(w, require_alignment=ALIGNMENT) for w in arrays]
         symbols = self._library.symbols
         self._alignment = 1 if hasattr(symbols, "tvmp_takes_unaligned_tensors") else ALIGNMENT
-        symbols.tvmp_pool_create.restype = ctypes.c_void_p
-        self._pool = ctypes.c_void_p(symbols.tvmp_pool_create(threads))
-        weakref.finalize(self, symbols.tvmp_pool_destroy, self._pool).atexit = False
+        # The libraries of one artifact have the same code for a pool, so each can use any's.
+        self._threads: _Threads = siblings[0]._threads if siblings else _Threads(symbols, threads)
+        self._pool = self._threads.pool
         # It only sets a variable, which is not worth giving up the interpreter's lock for.
         self._use_pool = ctypes.PYFUNCTYPE(None)(("tvmp_pool_use", symbols))
 
@@ -141,8 +166,15 @@ class CpuExecutor(MachineExecutor):
             context.machine["set_instrument"](callback)
             self._idle.append(context)
 
+    def on_states(self, states: Sequence[Any]) -> _CallsOnStates:
+        """An executor that updates these in place, and takes and gives only the other tensors."""
+        return _CallsOnStates(self, [state.array for state in states])
+
     def run(
-        self, inputs: Sequence[np.ndarray], out: Sequence[np.ndarray | None]
+        self,
+        inputs: Sequence[np.ndarray],
+        out: Sequence[np.ndarray | None],
+        states: _CallsOnStates | None = None,
     ) -> list[np.ndarray]:
         """`out` is left to the caller: it may be an input, of which a result is still a view.
 
@@ -160,25 +192,30 @@ class CpuExecutor(MachineExecutor):
                     view[...] = array
                     staged.append(context.inputs[index])
                 else:
-                    staged.append(self._staged(context, index, array))
+                    is_written = states is None and index in self._updated_inputs
+                    staged.append(self._staged(context, index, array, is_written))
                     has_new = True
             if has_new:
                 self._limit_pool(inputs)
             self._use_pool(self._pool)
             try:
-                results = context.main(*staged, *self._weights)
+                results = context.main(*(states.tensors if states else ()), *staged, *self._weights)
             finally:
                 self._use_pool(None)
+            if self._has_one_output:
+                results = (results,)
+            if states:
+                results = [results[position] for position in range(len(out))]
             arrays = []
             # The start and the size of each tensor that a result must not be a view of.
             taken: list[tuple[int, int]] | None = None
-            for result in (results,) if self._has_one_output else results:
+            for result in results:
                 array = np.from_dlpack(result)
                 if array.nbytes >= _BORROWED_BYTES:
                     if taken is None:
                         taken = [
                             (t.data_ptr(), a.nbytes) for t, a in zip(staged, inputs, strict=True)
-                        ]
+                        ] + (states.spans if states else [])
                     if self._is_fresh(start := result.data_ptr(), array.nbytes, taken):
                         taken.append((start, array.nbytes))
                         arrays.append(array)
@@ -191,9 +228,11 @@ class CpuExecutor(MachineExecutor):
         self._idle.append(context)
         return arrays
 
-    def _staged(self, context: _Context, index: int, array: np.ndarray) -> tvm_ffi.Tensor:
+    def _staged(
+        self, context: _Context, index: int, array: np.ndarray, is_written: bool
+    ) -> tvm_ffi.Tensor:
         """The array itself if kernels can read it where it is, and else a copy."""
-        if array.nbytes >= _BORROWED_BYTES and array.flags.carray:
+        if array.nbytes >= _BORROWED_BYTES and array.flags.carray and not is_written:
             tensor = tvm_ffi.from_dlpack(array)
             if tensor.data_ptr() % self._alignment == 0:
                 return tensor

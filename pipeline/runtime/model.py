@@ -1,11 +1,12 @@
 """A compiled model, as its user holds it."""
 
+import dataclasses
 import functools
 import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,10 @@ from numpy.typing import ArrayLike
 from pipeline.defaults import TOP_LABELS
 from pipeline.errors import InputError, UsageError
 from pipeline.runtime import tensors
-from pipeline.runtime.binding import native_executor
+from pipeline.runtime.binding import Bind, native_executor
 from pipeline.runtime.devices import DeviceChoice, Executor
 from pipeline.runtime.format.artifact import Artifact, write_artifact
-from pipeline.runtime.format.manifest import KernelInfo, Manifest
+from pipeline.runtime.format.manifest import EntryPoint, KernelInfo, Manifest
 from pipeline.runtime.format.metadata import ModelMetadata
 from pipeline.runtime.format.signature import (
     TensorSpec,
@@ -34,6 +35,9 @@ from pipeline.runtime.format.verdict import Verification
 from pipeline.runtime.processing.batching import Job
 from pipeline.runtime.processing.predicting import Prediction, Preprocessor, name_of, predictions
 from pipeline.runtime.processing.text import Text
+from pipeline.runtime.state.entries import BoundEntries
+from pipeline.runtime.state.state import State, contents_of
+from pipeline.runtime.state.store import Store, StoredCalls
 
 
 class Model:
@@ -46,7 +50,7 @@ class Model:
         self,
         artifact: Artifact,
         choice: DeviceChoice,
-        bind: Callable[[Artifact, DeviceChoice], Executor] = native_executor,
+        bind: Bind = native_executor,
         seed: int = 0,
     ) -> None:
         choice.check_suits(artifact.manifest.target.kind)
@@ -54,6 +58,8 @@ class Model:
         self._artifact, self._choice, self._bind = artifact, choice, bind
         self._seed, self._runs = seed, itertools.count()
         self._executor: Executor | None = None
+        self._state: State | None = None
+        self._entries: BoundEntries | None = None
         self._torch_calls: Any = None
         self._binding = threading.Lock()
         self._uses_random = artifact.manifest.uses_random
@@ -106,6 +112,35 @@ class Model:
     def device(self) -> str:
         """Where the model runs: `cpu`, `cuda:N` or `emulator`. Asking binds it."""
         return self._bound().device
+
+    @property
+    def entries(self) -> dict[str, EntryPoint]:
+        """Its entry points by name, each with `inputs` and `outputs`, if it has states."""
+        return {entry.name: entry for entry in self._artifact.manifest.entries}
+
+    @property
+    def states(self) -> tuple[TensorSpec, ...]:
+        """The name, type and shape of each tensor that it keeps from one call to the next."""
+        return tuple(TensorSpec(s.name, s.dtype, s.shape) for s in self._artifact.manifest.states)
+
+    @property
+    def state(self) -> State:
+        """The state that the model's own calls use."""
+        self._bound_entries()
+        assert self._state
+        return self._state
+
+    def new_state(self, /, **sizes: int) -> State:
+        """A state that is independent of all others, with these sizes for its dynamic axes.
+
+        An axis that is left out takes its size from the first call whose inputs have it.
+        """
+        return self._state_in(Store(self._bound_entries(), sizes))
+
+    def reset(self) -> None:
+        """Return the model's own state to its first values. Without one, nothing happens."""
+        if self._state:
+            self._state.reset()
 
     def run(
         self, inputs: Mapping[str, ArrayLike], *, out: Mapping[str, Any] | None = None
@@ -231,9 +266,16 @@ class Model:
         jobs = self._preprocessor.jobs(pictures, texts, truncate)
         return predictions(self.run, self._preprocessor, jobs, top, batch_size)
 
-    def __reduce__(self) -> tuple[type["Model"], tuple[Any, ...]]:
-        """A copy holds the whole artifact, and binds to its device anew."""
-        return Model, (self._artifact, self._choice, self._bind, self._seed)
+    def __reduce__(self) -> tuple[type["Model"], tuple[Any, ...], Any]:
+        """A copy holds the whole artifact and the model's own state, and binds to a device anew."""
+        contents = contents_of(self._state) if self._state else ()
+        arguments = self._artifact, self._choice, self._bind, self._seed
+        return Model, arguments, contents if any(contents) else None
+
+    def __setstate__(self, contents: tuple[dict[str, int], dict[str, np.ndarray]]) -> None:
+        self.state.resize(**contents[0])
+        for name, array in contents[1].items():
+            self.state[name] = array
 
     def save(self, path: str | os.PathLike[str], *, source: bool = True) -> None:
         """Write the `.tvmp` file. An earlier one is replaced only once the new one is whole.
@@ -253,9 +295,23 @@ class Model:
 
     def _bound(self) -> Executor:
         with self._binding:
-            if self._executor is None:
+            if self._executor is None and self._artifact.manifest.entries:
+                self._entries = BoundEntries(self._artifact, self._choice, self._bind)
+                store = Store(self._entries, {})
+                self._state, self._executor = self._state_in(store), StoredCalls(store, 0)
+            elif self._executor is None:
                 self._executor = self._bind(self._artifact, self._choice)
             return self._executor
+
+    def _bound_entries(self) -> BoundEntries:
+        if not self._artifact.manifest.entries:
+            raise UsageError("the model keeps no state between calls.\nCall it as it is.")
+        self._bound()
+        assert self._entries
+        return self._entries
+
+    def _state_in(self, store: Store) -> State:
+        return State(store, functools.partial(_caller, self._artifact, self._choice, self._seed))
 
     def _meets_gpu(self, inputs: object, destinations: Sequence[Any]) -> bool:
         """For a CPU, numpy is left to fetch inputs from a GPU, as it can JAX's and TensorFlow's."""
@@ -283,6 +339,8 @@ class Model:
     def _starts_torch_calls(self, inputs: Sequence[Any]) -> bool:
         """Opens the short way at the first call with PyTorch's tensors, if it suits the model."""
         if self._torch_calls or self._uses_random or self._has_bfloat16_outputs:
+            return False
+        if isinstance(self._bound(), StoredCalls):
             return False
         if not all(map(tensors.is_torch, inputs)) or gpu_index_of(self) is None:
             return False
@@ -348,6 +406,22 @@ class Model:
                     "or a tensor on the model's GPU."
                 )
         return [out.get(spec.name) for spec in self.outputs]
+
+
+def _caller(
+    artifact: Artifact, choice: DeviceChoice, seed: int, position: int, executor: Executor
+) -> Model:
+    """A model with one entry point's inputs and outputs, whose calls go to that executor."""
+    entry = artifact.manifest.entries[position]
+    manifest = dataclasses.replace(
+        entry.manifest,
+        inputs=entry.inputs,
+        outputs=entry.outputs,
+        ignored_inputs=artifact.manifest.ignored_inputs,
+    )
+    caller = Model(dataclasses.replace(artifact, manifest=manifest), choice, seed=seed)
+    caller._executor = executor
+    return caller
 
 
 def _check_takes(spec: TensorSpec, given: Any, result: Any) -> None:

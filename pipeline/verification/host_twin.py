@@ -22,10 +22,12 @@ def needs_twin(target: TargetInfo) -> bool:
 
 
 def has_same_kernels(artifact: Artifact, twin: Artifact) -> bool:
-    ours, theirs = (
-        ([*map(_fatbin, (each.library, *each.other_libraries))], each.manifest.weights)
-        for each in (artifact, twin)
-    )
+    def code_of(each: Artifact) -> object:
+        libraries = (code for name, code in each.members().items() if name.endswith(".so"))
+        tables = [entry.manifest.weights for entry in each.manifest.entries]
+        return [*map(_fatbin, libraries)], each.manifest.weights, tables
+
+    ours, theirs = code_of(artifact), code_of(twin)
     return ours == theirs and artifact.weights == twin.weights
 
 

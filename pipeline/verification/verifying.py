@@ -18,9 +18,10 @@ from pipeline.runtime.host import check_host, default_threads
 from pipeline.settings import CheckSettings, ProgressSettings, ReferenceSettings, keywords_of
 from pipeline.verification.checking import check_artifact, load_definitions
 from pipeline.verification.concluding import warn_unless_shown
+from pipeline.verification.entries import check_entries
 from pipeline.verification.host_twin import by_twin, has_same_kernels, needs_twin
 from pipeline.verification.inner_values import built_like
-from pipeline.verification.inputs.sampling import sample_inputs
+from pipeline.verification.inputs.sampling import Inputs, sample_inputs
 from pipeline.verification.options import CheckOptions
 from pipeline.verification.oracle.reference import stored_reference
 from pipeline.verification.plans import check_plans
@@ -75,10 +76,15 @@ def verify(model: ModelOrPath, **keywords: Any) -> Verification:
         )
 
         def against(used: Definitions, engine: Engine | None) -> Verification:
-            def check_plan(plan: Artifact, own: CheckOptions) -> Verification:
-                return check_artifact(plan, graph, used, examples, own, progress, engine)
+            def check_entry(
+                entry: Artifact, part: StoredModel, given: Inputs | None
+            ) -> Verification:
+                def check_plan(plan: Artifact, own: CheckOptions) -> Verification:
+                    return check_artifact(plan, part, used, given, own, progress, engine)
 
-            result = check_plans(runnable, options, check_plan)
+                return check_plans(entry, options, check_plan)
+
+            result = check_entries(runnable, graph, examples, check_entry)
             return by_twin(result) if is_by_twin else result
 
         def check(each: Any) -> Verification:
@@ -87,6 +93,7 @@ def verify(model: ModelOrPath, **keywords: Any) -> Verification:
                     require_onnx(graph.model, ONNXRUNTIME, "Leave it out, to compare with TVM.")
                 used = numpy_definitions(graph, definitions)
                 return against(used, None)
+            artifact.require_stateless("verifying against another reference than onnxruntime")
             progress("loading the reference")
             feeds = examples or next(sample_inputs(graph.model, specs, options.seed))
             threads = choice.threads or default_threads()

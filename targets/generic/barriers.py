@@ -74,7 +74,7 @@ def _separated(block: relax.DataflowBlock, reads: _Reads) -> list[relax.Binding]
             if not (isinstance(value, relax.Var) and isinstance(value.ty, relax.TensorType)):
                 closed.update(open_values)
                 open_values.clear()
-        elif (name := called_function(value)) and isinstance(value.op, tvm.ir.Op):
+        elif (name := called_function(value)) and value.op == tvm.ir.Op.get("relax.call_tir"):
             arguments = [usable(argument) for argument in value.args[1].fields]
             call = relax.call_tir(value.args[0], arguments, _result_types(binding.var.ty))
             binding = relax.VarBinding(binding.var, call)

@@ -78,7 +78,7 @@ def computes(node: Node) -> bool:
 
 def formula_of(node: Node, module: tvm.IRModule, symbols: Symbols) -> Formula:
     """Raises `Declined` for a node that is no formula."""
-    if node.op == "call_tir" and PROCEDURE in module[node.args[0]].attrs:
+    if node.op in ("call_tir", "call_tir_inplace") and PROCEDURE in module[node.args[0]].attrs:
         raise Declined("its operator is written as explicit loops, which are not fused")
     if (shape := symbols.shape(node.var)) is None:
         is_tuple = isinstance(node.var.ty, relax.TupleType)

@@ -52,14 +52,10 @@ def reading(builder: Builder, declare: Callable[..., Any]) -> Iterator[dict[Tens
     yield inputs
 
 
-def call_kernel(
-    builder: Builder,
-    name: str,
-    function: tirx.PrimFunc,
-    inputs: Sequence[Tensor],
-    results: Sequence[tuple[str, Shape]],
-) -> list[Tensor]:
-    """`function` takes the inputs and then the results. Other sizes that it uses are added."""
+def _add_kernel(
+    builder: Builder, name: str, function: tirx.PrimFunc, inputs: Sequence[Tensor]
+) -> tuple[relax.GlobalVar, list[relax.Expr]]:
+    """The kernel in the module, and what it takes before its results."""
     parameters, count = list(function.params), len(inputs)
     dimensions = [size for parameter in parameters for size in parameter.shape]
     given = {size for size in dimensions if isinstance(size, tvm.ir.Var)}
@@ -69,9 +65,19 @@ def call_kernel(
     function = tirx.PrimFunc(parameters, function.body, function.ret_type, function.attrs)
     # The copy has variables of its own, which TVM's fusion relies on.
     copy = from_json_graph_str(to_json_graph_str(function.without_attr("global_symbol")))
-    symbol = builder.module.add_func(copy, name)
+    return builder.module.add_func(copy, name), [*map(builder.value, inputs), *sizes]
+
+
+def call_kernel(
+    builder: Builder,
+    name: str,
+    function: tirx.PrimFunc,
+    inputs: Sequence[Tensor],
+    results: Sequence[tuple[str, Shape]],
+) -> list[Tensor]:
+    """`function` takes the inputs and then the results. Other sizes that it uses are added."""
     kinds = [tensor_type(dtype, shape) for dtype, shape in results]
-    call = relax.call_tir(symbol, [*map(builder.value, inputs), *sizes], kinds)
+    call = relax.call_tir(*_add_kernel(builder, name, function, inputs), kinds)
     if len(results) == 1:
         return [builder.emit(call, results[0][0])]
     whole = builder.bind(call)
@@ -108,6 +114,21 @@ def procedure(
 ) -> list[Tensor]:
     """`write` gets an `Array` for each (dtype, shape) of `results`, and emits the statements."""
     specs = [(dtype, builder.shape(shape)) for dtype, shape in results]
+    return call_kernel(builder, name, *_procedure_function(builder, specs, write), specs)
+
+
+def procedure_in_place(name: str, target: Tensor, write: Callable[[Array], None]) -> relax.Expr:
+    """A call that has yet to be bound. Nothing may read what `target` held once it has run."""
+    builder, spec = target.builder, (target.dtype, target.shape)
+    symbol, arguments = _add_kernel(builder, name, *_procedure_function(builder, [spec], write))
+    given = [*arguments, builder.value(target)]
+    return relax.call_tir_inplace(symbol, given, len(arguments), tensor_type(*spec))
+
+
+def _procedure_function(
+    builder: Builder, specs: Sequence[tuple[str, Shape]], write: Callable[..., None]
+) -> tuple[tirx.PrimFunc, list[Tensor]]:
+    """With the tensors that it reads."""
     outputs = [
         tirx.decl_buffer([as_expression(s) for s in shape], storage_dtype(dtype), f"result{i}")
         for i, (dtype, shape) in enumerate(specs)
@@ -118,8 +139,7 @@ def procedure(
             write(*map(Array, outputs))
             return [*inputs.values(), *outputs]
 
-        function = procedure_function(statements)
-    return call_kernel(builder, name, function, list(inputs), specs)
+        return procedure_function(statements), list(inputs)
 
 
 def empty(builder: Builder, dtype: str, shape: Shape) -> Tensor:

@@ -153,6 +153,10 @@ class Builder(ABC):
         # The extra input of a model that draws random numbers, and the loops around this node.
         self.random_state: list[Tensor] = []
         self.iterations: list[Size] = []
+        # For `caches.py`: each state's memory by its old value, and for a tensor that a kernel
+        # could make in that memory, the old value and the kernel's call.
+        self.states: dict[Tensor, Tensor] = {}
+        self.writes_in_place: dict[Tensor, tuple[Tensor, relax.Expr]] = {}
         self.read: Callable[[Tensor, tuple[Scalar, ...]], Scalar]
         self._constants: dict[Tensor, relax.Expr] = {}
         self._after_copy = after_copy

@@ -4,7 +4,7 @@ All are in CUDA 12.0. None touches the last error that CUDA's runtime library ke
 """
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_void_p
 from functools import cache
 from typing import Any
 
@@ -32,6 +32,7 @@ PARAMETERS: dict[str, list[Any]] = {
     "cuMemFree_v2": [c_void_p],
     "cuMemFreeHost": [c_void_p],
     **{copy: [c_void_p, c_void_p, c_size_t, c_void_p] for copy in (TO_DEVICE, TO_HOST, ON_DEVICE)},
+    "cuMemsetD8Async": [c_void_p, c_ubyte, c_size_t, c_void_p],
     "cuStreamCreate": [_NEW, c_uint],
     "cuStreamDestroy_v2": [c_void_p],
     "cuStreamIsCapturing": [c_void_p, POINTER(c_int)],

@@ -6,6 +6,7 @@ replayer has buffers of its own, so it works in the caller's stream.
 """
 
 import ctypes
+import math
 import os
 import weakref
 from collections import deque
@@ -36,6 +37,7 @@ from pipeline.runtime.cuda.replay import (
     late_failure,
     location,
 )
+from pipeline.runtime.cuda.states import NO_STATES, CallsOnStates, GpuStates, GpuTensor
 from pipeline.runtime.executors import (
     CUDA,
     NATIVE_ERRORS,
@@ -43,6 +45,7 @@ from pipeline.runtime.executors import (
     overlap,
 )
 from pipeline.runtime.format.artifact import Artifact
+from pipeline.runtime.format.manifest import WeightInfo
 from pipeline.runtime.gpus import FORKED, Gpu
 from pipeline.runtime.weights import ALIGNMENT
 
@@ -63,7 +66,13 @@ class GpuExecutor(MachineExecutor):
     Without `pooled`, every buffer has its exact size, so that a checker sees overruns.
     """
 
-    def __init__(self, artifact: Artifact, gpu: Gpu, pooled: bool = True) -> None:
+    def __init__(
+        self,
+        artifact: Artifact,
+        gpu: Gpu,
+        pooled: bool = True,
+        siblings: Sequence["GpuExecutor"] = (),
+    ) -> None:
         self.device, self.gpu_index, self._gpu = gpu.device, gpu.index, gpu
         self.plan_name = artifact.manifest.target.name
         self._pooled, self._forks = pooled, len(_forks)
@@ -77,8 +86,8 @@ class GpuExecutor(MachineExecutor):
             release = (self._idle, self._weights, self._replayers, self._release_unused)
             context = calls.primary_context(gpu.index)
             weakref.finalize(self, _release, context, *release).atexit = False
-            arrays = (weight.array_in(artifact.weights) for weight in artifact.manifest.weights)
-            self._weights += map(self.uploaded, arrays)
+            self._table = artifact.manifest.weights
+            self._weights += self._weights_of(artifact, siblings)
             self._obstacle = self._find_obstacle()
             if self._obstacle is None:
                 create = self._library.module.get_function(REPLAYER, query_imports=True)
@@ -106,6 +115,14 @@ class GpuExecutor(MachineExecutor):
     def run(self, inputs: Sequence[np.ndarray], out: Sequence[np.ndarray | None]) -> list[Any]:
         return self.run_in_stream(inputs, out, np.empty, stream=None, wait=True)
 
+    def new_state(self, shape: tuple[int, ...], dtype: str) -> GpuTensor:
+        return GpuTensor(self.memory, self._on_device, shape, dtype)
+
+    def on_states(self, states: Sequence[GpuTensor]) -> CallsOnStates:
+        """An executor that updates these in place, and takes and gives only the other tensors."""
+        own = GpuStates(states, self._updated_inputs)
+        return CallsOnStates(self.device, self.run_in_stream, own)
+
     def run_in_stream(
         self,
         inputs: Sequence[Data],
@@ -113,6 +130,7 @@ class GpuExecutor(MachineExecutor):
         allocate: Allocate,
         stream: int | None,
         wait: bool,
+        states: GpuStates = NO_STATES,
     ) -> list[Data]:
         """An output goes into its entry of `out` if that has the right shape.
 
@@ -123,20 +141,22 @@ class GpuExecutor(MachineExecutor):
         def outputs_for(results: Iterable[Kind]) -> list[Data]:
             return [
                 given if given is not None and given.shape == shape else allocate(shape, dtype)
-                for given, (shape, dtype) in zip(out, results, strict=True)
+                for given, (shape, dtype) in zip(out, results, strict=not states.outputs)
             ]
 
         inputs = [np.asarray(x, order="C") if isinstance(x, np.ndarray) else x for x in inputs]
-        if plan := self.plan_for(map(kind_of, inputs)):
+        for plan in self._plans_to_try([*map(kind_of, inputs)], states):
             with self._on_device():
                 outputs = outputs_for(plan.results)
-                locations = map(location, (*inputs, *outputs))
-                if self._replayers[0].run(plan.number, stream, wait, *locations):
+                given = *states.input_addresses, *map(location, (*inputs, *outputs))
+                if self._replayers[0].run(
+                    plan.number, stream, wait, *given, *states.output_addresses
+                ):
                     return outputs
 
         with self._on_device(), self._context_in(stream) as context:
             staged = context.staged(inputs, [_can_be_lent(data, out) for data in inputs])
-            results = self._on_machine(context, staged)
+            results = self._on_machine(context, [*states.inputs, *staged])[: len(out)]
             outputs = outputs_for(map(kind_of, results))
             # New outputs may be memory that the caller's stream is still using.
             context.order(context.stream, calls.DEFAULT_STREAM)
@@ -185,6 +205,30 @@ class GpuExecutor(MachineExecutor):
             copy = tensor.data_ptr(), array.ctypes.data, array.nbytes, calls.DEFAULT_STREAM
             calls.call(calls.TO_DEVICE, *copy)
         return tensor
+
+    def _weights_of(self, artifact: Artifact, siblings: Sequence["GpuExecutor"]) -> _Results:
+        """Each is uploaded once, however many layers and entry points use it."""
+
+        def key(weight: WeightInfo) -> object:
+            return weight.offset, weight.moves, weight.dtype, math.prod(weight.shape)
+
+        known = {
+            key(weight): tensor
+            for sibling in siblings
+            for weight, tensor in zip(sibling._table, sibling._weights, strict=True)
+        }
+        for weight in self._table:
+            if key(weight) not in known:
+                known[key(weight)] = self.uploaded(weight.array_in(artifact.weights))
+        return [self.memory.view(known[key(each)], each.shape, each.dtype) for each in self._table]
+
+    def _plans_to_try(self, inputs: list[Kind], states: GpuStates) -> Iterator[Plan]:
+        if states.last_plan and states.last_plan[0] == inputs and not self._obstacle:
+            yield states.last_plan[1]
+        if plan := self.plan_for([*states.kinds, *inputs]):
+            if states.inputs:
+                states.last_plan = inputs, plan
+            yield plan
 
     def _find_obstacle(self) -> str | None:
         if not self._pooled:

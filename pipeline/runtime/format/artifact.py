@@ -6,11 +6,12 @@ import json
 import struct
 import zipfile
 import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pipeline.errors import ArtifactError
+from pipeline.errors import ArtifactError, UsageError
 from pipeline.runtime.format.files import check_replaceable, replacing
 from pipeline.runtime.format.manifest import FORMAT_VERSION, Manifest
 from pipeline.runtime.format.mappings import (
@@ -28,6 +29,7 @@ PROBE = "probe.bin"
 TOKENIZER = "tokenizer.json"
 SOURCE = "source/model.onnx"
 SOURCE_DATA = "source/model.data"
+_ENTRIES = "entries/"
 
 PAGE_BYTES = 4096
 # A zip's local header: 26 bytes, then the lengths of the name and of the extra fields.
@@ -57,6 +59,36 @@ class Artifact:
     probe_data: memoryview | None = None
     # If processes are to share the weights, what names this code and these weights among them.
     sharing_key: str | None = None
+    # The code and the probes of the manifest's `entries`, but for the first one's code.
+    entry_members: Mapping[str, memoryview] = dataclasses.field(default_factory=dict)
+
+    def entry(self, position: int) -> "Artifact":
+        """An artifact for one entry point, which takes and gives its states like other tensors."""
+        prefix, members = f"{_ENTRIES}{position}/", self._code()
+        members |= {name.removeprefix(prefix): each for name, each in self.entry_members.items()}
+        manifest = self.manifest.entries[position].manifest
+        entry = Artifact.of_members(manifest, members | {WEIGHTS: self.weights})
+        key = self.sharing_key and f"{_checksum(entry.library)}-{self.sharing_key.split('-')[1]}"
+        return dataclasses.replace(entry, sharing_key=key)
+
+    def with_entries(self, entries: Sequence["Artifact"]) -> "Artifact":
+        """With these in the places of its entry points. They have the same weights as it has."""
+        members: dict[str, memoryview] = {}
+        points = []
+        for position, (point, entry) in enumerate(zip(self.manifest.entries, entries, strict=True)):
+            own = entry._code() if position else {}
+            own |= {} if entry.probe_data is None else {PROBE: entry.probe_data}
+            members |= {f"{_ENTRIES}{position}/{name}": each for name, each in own.items()}
+            points.append(dataclasses.replace(point, manifest=entry.manifest))
+        manifest = dataclasses.replace(self.manifest, entries=tuple(points))
+        return dataclasses.replace(self, manifest=manifest, entry_members=members)
+
+    def require_stateless(self, action: str) -> None:
+        if self.manifest.entries:
+            raise UsageError(
+                f"{action} does not take a model with states or several entry points.\n"
+                "Compile a model that takes its states as inputs and returns their next values."
+            )
 
     def plan(self, position: int) -> "Artifact":
         """An artifact with only this one of the target's plans, and no probe."""
@@ -81,12 +113,15 @@ class Artifact:
             )
         return self.source
 
-    def members(self) -> dict[str, memoryview]:
-        """The members of the file by name, in the file's order."""
+    def _code(self) -> dict[str, memoryview]:
         members = {LIBRARY: self.library}
         for plan, library in zip(self.manifest.other_plans, self.other_libraries, strict=True):
             members[plan.library] = library
-        members[WEIGHTS] = self.weights
+        return members
+
+    def members(self) -> dict[str, memoryview]:
+        """The members of the file by name, in the file's order."""
+        members = {**self._code(), **self.entry_members, WEIGHTS: self.weights}
         if self.probe_data is not None:
             members[PROBE] = self.probe_data
         if tokenizer := self.manifest.processing.tokenizer:
@@ -108,7 +143,13 @@ class Artifact:
         source = members.get(SOURCE), members.get(SOURCE_DATA)
         others = tuple(members[plan.library] for plan in manifest.other_plans)
         probe = members[PROBE] if manifest.probe else None
-        return Artifact(manifest, members[LIBRARY], members[WEIGHTS], *source, others, probe)
+        artifact = Artifact(manifest, members[LIBRARY], members[WEIGHTS], *source, others, probe)
+        if not manifest.entries:
+            return artifact
+        own = {name: each for name, each in members.items() if name.startswith(_ENTRIES)}
+        if any(f"{_ENTRIES}{i}/{LIBRARY}" not in own for i in range(1, len(manifest.entries))):
+            raise ValueError("an entry point has no code")
+        return dataclasses.replace(artifact, entry_members=own)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the content, since the file may be gone or replaced when it is unpickled."""

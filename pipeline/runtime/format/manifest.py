@@ -1,6 +1,7 @@
 """What an artifact says about itself, and its JSON form. docs/formats.md describes the format."""
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -175,7 +176,51 @@ class OtherPlan:
 
 
 @dataclass(frozen=True)
+class StateInfo:
+    """A tensor that lives on between calls. It starts as zeros, or as `initial`, broadcast."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    initial: WeightInfo | None = None
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    """`manifest` is that of its library, whose first inputs are these `states`."""
+
+    name: str
+    states: tuple[str, ...]
+    manifest: "Manifest"
+
+    @functools.cached_property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """Those that the caller gives, without the guards that involve a state's own axes."""
+        specs = self.manifest.inputs[len(self.states) :]
+        axes = {size for spec in specs for size in spec.shape}
+        return tuple(
+            dataclasses.replace(spec, guards=tuple(g for g in spec.guards if axes >= {*g.axes}))
+            for spec in specs
+        )
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """Those that the caller gets."""
+        return self.manifest.outputs[: len(self.manifest.outputs) - len(self.manifest.updates)]
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
+        return f"{self.name}({inputs}) -> ({outputs})"
+
+
+@dataclass(frozen=True)
 class Manifest:
+    """With `entries`, it is the first one's as a caller sees it, and theirs say how to run them.
+
+    `updates` are the positions of an output and an input, where the library writes the one into
+    the other's memory.
+    """
+
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     target: TargetInfo
@@ -193,6 +238,13 @@ class Manifest:
     probe: Probe | None = None
     metadata: ModelMetadata = dataclasses.field(default_factory=ModelMetadata)
     processing: Processing = dataclasses.field(default_factory=Processing)
+    updates: tuple[tuple[int, int], ...] = ()
+    states: tuple[StateInfo, ...] = ()
+    entries: tuple[EntryPoint, ...] = ()
+
+    @property
+    def entry_names(self) -> tuple[str, ...]:
+        return tuple(entry.name for entry in self.entries)
 
     @property
     def generation(self) -> Generation | None:
@@ -219,7 +271,12 @@ class Manifest:
         return dataclasses.replace(self, target=target, other_plans=(), probe=None, **own)
 
     def to_json(self) -> dict[str, Any]:
-        data = dataclasses.asdict(self) | {"processing": self.processing.to_json()}
+        data = dataclasses.asdict(dataclasses.replace(self, entries=()))
+        data["processing"] = self.processing.to_json()
+        data["entries"] = [
+            {"name": entry.name, "states": entry.states, "manifest": entry.manifest.to_json()}
+            for entry in self.entries
+        ]
         data["draws"] = data.pop("uses_random")  # Its key since format 1.
         return {"format_version": FORMAT_VERSION, **data}
 
@@ -242,6 +299,12 @@ class Manifest:
             probe=_probe(data["probe"]) if data.get("probe") else None,
             metadata=record_from(ModelMetadata, data.get("metadata", {})),
             processing=Processing.from_json(data.get("processing", {})),
+            updates=tuple((output, source) for output, source in data.get("updates", ())),
+            states=tuple(map(_state, data.get("states", ()))),
+            entries=tuple(
+                record_from(EntryPoint, entry, manifest=Manifest.from_json(entry["manifest"]))
+                for entry in data.get("entries", ())
+            ),
             **_plan_fields(data),
         )
 
@@ -263,6 +326,11 @@ def _plan_fields(data: dict[str, Any]) -> dict[str, Any]:
         "kernels": records_from(KernelInfo, data["kernels"]),
         "weights": records_from(WeightInfo, data["weights"]),
     }
+
+
+def _state(data: dict[str, Any]) -> StateInfo:
+    initial = data.get("initial")
+    return record_from(StateInfo, data, initial=initial and record_from(WeightInfo, initial))
 
 
 def _probe(data: dict[str, Any]) -> Probe:

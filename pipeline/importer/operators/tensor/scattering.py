@@ -9,12 +9,13 @@ from pipeline.importer.algorithms.scatter import Combine, scattered
 from pipeline.importer.node import Node, in_float32
 from pipeline.importer.operators.tensor.indexing import checked_indices, require_inside
 from pipeline.importer.operators.tensor.shapes import sizes_from
-from pipeline.importer.tensors.kernels import compute, require_none
-from pipeline.importer.tensors.layout import flatten, full, replaced, reshape, unsqueeze, with_shape
+from pipeline.importer.tensors.caches import written
+from pipeline.importer.tensors.kernels import compute
+from pipeline.importer.tensors.layout import flatten, replaced, reshape, unsqueeze, with_shape
 from pipeline.importer.tensors.sizes import Shape, is_static, product
 from pipeline.importer.tensors.tensor import Tensor
 from targets.tir.intrinsics import extreme
-from targets.tir.scalars import Scalar, any_of, flat_index, guarded, larger, within
+from targets.tir.scalars import Scalar, flat_index
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
 _COMBINE: dict[str, Combine] = {
@@ -121,27 +122,7 @@ def _tensor_scatter(
     axis: int = -2,
     mode: Literal["linear", "circular"] = "linear",
 ) -> Tensor:
-    builder, axis = node.builder, cache.axis(axis)
-    capacity, length = cache.shape[axis], update.shape[axis]
-    builder.require(length <= capacity, "the update is longer than the cache")
-    update = with_shape(update, replaced(cache.shape, axis, length), "the update")
-    first = (
-        full(builder, cache.shape[:1], 0, "int64")
-        if starts is None
-        else with_shape(starts, cache.shape[:1], "the list of indices")
-    )
-    require_none(
-        builder,
-        first.shape,
-        lambda i: any_of(first[i] < 0, mode == "linear" and first[i] > capacity - length),
-        "an index is out of range for the cache",
-    )
-
-    def element(*index: Scalar) -> Scalar:
-        step = (index[axis] - first[index[0]]) % larger(capacity, 1)
-        return guarded(within(step, length), update[replaced(index, axis, step)], cache[index])
-
-    return compute(builder, "scatter", cache.shape, element, cache.dtype)
+    return written(cache, update, starts, axis, circular=mode == "circular")
 
 
 OPERATORS = {

@@ -127,17 +127,27 @@ class Lane {
     is_running_ = is_uploading_ = false;
   }
 
+  // Whether an output is one of the inputs, and is wanted where that is, as a state's next value
+  // is.
+  static bool StaysInPlace(const Plan& plan, const Call& call, size_t output) {
+    const size_t inputs = plan.input_bytes.size();
+    const size_t input = plan.results[output - inputs].address.base - kFirstInput;
+    return input < inputs && call.locations[input].address == call.locations[output].address;
+  }
+
   // Whether kernels can use the caller's memory where it is, for the whole of the call.
   static bool CanBeLent(const Plan& plan, const Call& call, size_t position) {
     const auto [start, is_on_host] = call.locations[position];
     if (is_on_host || start % kTensorAlignment != 0) return false;
     // If the sizes differ, the call is made again, and an output may be in an input's place.
-    if (position >= plan.input_bytes.size()) return !plan.reads_sizes();
+    if (position >= plan.input_bytes.size()) {
+      return !plan.reads_sizes() || StaysInPlace(plan, call, position);
+    }
     for (size_t i = plan.input_bytes.size(); i < call.locations.size(); i++) {
       const CUdeviceptr output = call.locations[i].address;
-      if (output < start + BytesAt(plan, position) && start < output + BytesAt(plan, i)) {
-        return false;
-      }
+      const bool overlaps =
+          output < start + BytesAt(plan, position) && start < output + BytesAt(plan, i);
+      if (overlaps && !StaysInPlace(plan, call, i)) return false;
     }
     return true;
   }
