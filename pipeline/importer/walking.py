@@ -245,7 +245,7 @@ class Walk:
     ) -> list[Value]:
         is_pure = node.op_type not in RANDOM and not any(nested_graphs(node))
         tensors = [x for x in inputs if x is not None]
-        is_constant = all(isinstance(x, Tensor) and x.constant is not None for x in tensors)
+        is_constant = all(isinstance(x, Tensor) and x.is_constant for x in tensors)
         if is_pure and is_constant and (node.domain or node.op_type not in FOLDING):
             named = onnx.NodeProto.FromString(node.SerializeToString())
             named.input[:] = [

@@ -125,6 +125,7 @@ class ConvTask:
     If it `is_exact`, its fp32 products must not be made up of shorter ones on tensor cores.
     With `blocks`, it is a matmul whose weights are `BlockWeights`, and `types.operand` is the
     format of its activations.
+    An int8 layer sums (source - source_zero) * weights exactly, and its padding adds nothing.
     """
 
     shape: ConvShape
@@ -135,6 +136,7 @@ class ConvTask:
     types: TaskTypes
     is_exact: bool = False
     blocks: BlockFormat | None = None
+    source_zero: int = 0
 
     @property
     def layout(self) -> BlockLayout:

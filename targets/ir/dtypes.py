@@ -32,6 +32,9 @@ FP16 = NumberFormat("fp16", "float16")
 BF16 = NumberFormat("bf16", "uint16")
 FP64 = NumberFormat("fp64", "float64")
 INT16 = NumberFormat("int16", "int16")
+# Signed weights, against signed or unsigned bytes.
+INT8 = NumberFormat("int8", "int8")
+BYTE_TYPES = ("int8", "uint8")
 OPERAND_FORMATS: dict[Precision, NumberFormat] = {
     "fp32": FP32,
     "tf32": TF32,
@@ -43,6 +46,8 @@ HALF_FORMATS = (FP16, BF16)
 
 # For each type of the graph that our matmul kernels take, the type that they sum its products in.
 ACCUMULATORS: dict[DType, DType] = {"float32": "float32"}
+# The same for the weights of a layer.
+LAYER_ACCUMULATORS: dict[DType, DType] = {**ACCUMULATORS, INT8.dtype: "int32"}
 
 
 def stored_as(floats: np.ndarray, dtype: DType) -> np.ndarray:

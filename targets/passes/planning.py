@@ -32,9 +32,10 @@ def read_formulas(state: Compilation) -> None:
 def fuse_epilogues(state: Compilation) -> None:
     """Give each convolution, and each matmul with weights, the element-wise nodes after it."""
     for plan in state.plans.values():
-        unpacked = unpacked_values(plan.graph, state.module, state.backend.kernels.has_blocks)
+        kernels = state.backend.kernels
+        unpacked = unpacked_values(plan.graph, state.module, kernels.has_blocks)
         plan.fusions = find_fusions(
-            plan.graph, plan.formulas, state.symbols, state.declines, unpacked
+            plan.graph, plan.formulas, state.symbols, state.declines, unpacked, kernels.has_int8
         )
 
 

@@ -7,11 +7,12 @@ from typing import Literal
 
 from tvm import relax
 
-from targets.ir.dtypes import DType
+from targets.ir.dtypes import BYTE_TYPES, FP32, DType
 from targets.ir.indexing import own_axes, stride_along
 from targets.ir.terms import (
     Axis,
     Binary,
+    Branch,
     Cast,
     Constant,
     Element,
@@ -31,6 +32,8 @@ from targets.ir.traversal import walk
 Kind = Literal["plain", "softmax", "matmul", "concat"]
 # A scale beyond this, or its reciprocal, may be what keeps a matmul finite.
 MAX_SCALE = 1e4
+# A read and its cast, a zero point and its cast, a scale, and two operations.
+_DEQUANTIZATION_TERMS = 7
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,25 @@ class Formula:
         """The type of its input, if it only converts each element in its place."""
         is_in_place = self.is_cast and self.reads[0].index == own_axes(self.shape)
         return self.reads[0].dtype if is_in_place else None
+
+    @functools.cached_property
+    def is_elementwise(self) -> bool:
+        """Whether it reads each input in its own place, or by broadcasting, and no position."""
+        own = own_axes(self.shape)
+        outside_reads = walk(self.body, enters=lambda term: not isinstance(term, Element))
+        if self.kind != "plain" or any(
+            isinstance(t, Axis | Reduce | Branch) for t in outside_reads
+        ):
+            return False
+        indices = ([i for i in read.index if i != 0] for read in self.reads)
+        return all(len(moving) == len(set(moving) & set(own)) for moving in indices)
+
+    @functools.cached_property
+    def is_dequantization(self) -> bool:
+        """Whether it makes floats of one tensor of bytes, by a zero point and a scale at most."""
+        is_of_bytes = [read.dtype in BYTE_TYPES for read in self.reads] == [True]
+        is_short = len(self.terms) - len(self.shape) <= _DEQUANTIZATION_TERMS and not self.is_slow
+        return is_of_bytes and self.dtype == FP32.dtype and is_short and self.is_elementwise
 
     @property
     def is_slow(self) -> bool:

@@ -15,19 +15,28 @@ from targets.graph.symbols import Symbols
 from targets.ir.blocks.format import BlockFormat
 from targets.ir.blocks.weights import BlockWeights
 from targets.ir.conv_task import NO_WINDOW, ConvShape, Window, epilogue_operand, epilogue_sum
-from targets.ir.dtypes import ACCUMULATORS, DType
+from targets.ir.dtypes import INT8, LAYER_ACCUMULATORS, DType
 from targets.ir.indexing import MAX_ELEMENTS, own_axes, product, size_hint, static
 from targets.ir.tasks import Declined
-from targets.ir.terms import Axis, Branch, Element, Reduce, Shape, Size, Value
-from targets.ir.traversal import substituted, walk
+from targets.ir.terms import Element, Shape, Size, Value
+from targets.ir.traversal import substituted
 from targets.ir.views import BATCH, CHANNEL, COLUMN, PLANE, ROW, View
 from targets.plan.block_layers import UnpackedValues
 from targets.plan.formulas import Formula
 from targets.plan.packing import ComputedWeights, Weights
+from targets.plan.quantized import (
+    EPILOGUE_TYPES,
+    Makers,
+    bytes_of,
+    is_cheap_operand,
+    with_reciprocals,
+)
 
 _LAYERS = ("matmul", "nn.conv1d", "nn.conv2d", "nn.conv3d")
 MAX_PADDED_ELEMENTS = 3 * MAX_ELEMENTS // 2
 MAX_ABSORBED_NODES = 32
+
+Index = tuple[Value, ...]
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,10 @@ class Read:
 
 @dataclass(frozen=True)
 class Fusion:
-    """The nodes of one kernel, anchor first. Only the last one's value leaves it, as `view`."""
+    """The nodes of one kernel, anchor first. Only the last one's value leaves it, as `view`.
+
+    It computes the `inlined` values too, where it reads them. Others may also need those.
+    """
 
     nodes: tuple[Node, ...]
     shape: ConvShape
@@ -50,6 +62,12 @@ class Fusion:
     view: View
     epilogue: Value
     operands: tuple[Read, ...] = ()
+    source_zero: int = 0
+    inlined: tuple[relax.Var, ...] = ()
+
+    @property
+    def is_int8(self) -> bool:
+        return str(self.weights.dtype) == INT8.dtype
 
     @property
     def accumulator(self) -> DType:
@@ -66,21 +84,45 @@ def find_fusions(
     symbols: Symbols,
     declines: Declines,
     unpacked: UnpackedValues,
+    has_int8: bool,
 ) -> list[Fusion]:
-    fusions: list[Fusion] = []
-    claimed: set[Node] = set()
+    makers = {node.var: formula for node, formula in formulas.items()}
+    anchors = []
     for node in graph.nodes:
         packed = unpacked.get(node.args[1]) if node.op == "matmul" else None
         has_weights = node.op != "matmul" or packed is not None or _has_weights(node)
-        if node.op not in _LAYERS or not has_weights:
-            continue
-        with declines.catching(node.var):
-            fuser = EpilogueFuser(graph, formulas, symbols, _anchor(node, symbols, packed))
-            fusions.append(fuser.longest(claimed, declines))
-            claimed.update(fusions[-1].nodes)
+        if node.op in _LAYERS and has_weights:
+            with declines.catching(node.var):
+                anchor = _anchor(node, symbols, packed)
+                anchors.append(_on_bytes(anchor, makers, has_int8) if anchor.is_int8 else anchor)
+    is_quantized = any(anchor.is_int8 for anchor in anchors)
+    fusions: list[Fusion] = []
+    claimed: set[Node] = set()
+    # Another layer reads what these are made of, so that must stay in memory.
+    inlined = {var for anchor in anchors for var in anchor.inlined}
+    for anchor in anchors:
+        fuser = EpilogueFuser(graph, formulas, symbols, anchor, makers if is_quantized else None)
+        fusion = fuser.longest(claimed, inlined, declines)
+        if fusion.is_int8:
+            fusion = replace(fusion, epilogue=with_reciprocals(fusion.epilogue))
+        fusions.append(fusion)
+        claimed.update(fusion.nodes)
+        inlined.update(fusion.inlined)
+        for node in fusion.nodes:
+            makers.pop(node.var, None)
     for node in claimed:
         declines.withdraw(node.var)
     return fusions
+
+
+def _on_bytes(anchor: Fusion, makers: Makers, has_int8: bool) -> Fusion:
+    (node,) = anchor.nodes
+    if not has_int8 or str(node.var.ty.dtype) != anchor.accumulator or not _has_weights(node):
+        raise Declined("the convolution and matmul kernels do not take these integers")
+    value, zero = bytes_of(anchor.source.value, makers)
+    inlined = () if value.same_as(anchor.source.value) else (anchor.source.value,)
+    source = replace(anchor.source, value=value)
+    return replace(anchor, source=source, source_zero=zero, inlined=inlined)
 
 
 def _has_weights(node: Node) -> bool:
@@ -102,7 +144,7 @@ def _anchor(node: Node, symbols: Symbols, packed: Weights | None) -> Fusion:
     if not source or not result:
         raise Declined("its shapes are not known")
     weights = _weights_of(node, symbols) if packed is None else packed
-    if str(weights.dtype) not in ACCUMULATORS:
+    if str(weights.dtype) not in LAYER_ACCUMULATORS:
         raise Declined(f"the convolution and matmul kernels do not take {weights.dtype}")
     if not all(map(is_indexable, (source, result, weights.shape))):
         raise Declined(f"one of its tensors has over {MAX_ELEMENTS:,} elements")
@@ -119,7 +161,7 @@ def _anchor(node: Node, symbols: Symbols, packed: Weights | None) -> Fusion:
 
 
 def _accumulator_of(weights: Weights) -> DType:
-    return ACCUMULATORS[str(weights.dtype)]
+    return LAYER_ACCUMULATORS[str(weights.dtype)]
 
 
 def _padded_elements(shape: ConvShape) -> int:
@@ -178,21 +220,30 @@ def _matmul(node: Node, source: Shape, weights: Weights, result: Shape) -> Fusio
 
 
 class EpilogueFuser:
-    """Extends a fusion node by node, in the graph's order."""
+    """Extends a fusion node by node, in the graph's order.
+
+    In a quantized graph it is given the `makers` of the values that it may compute for itself.
+    """
 
     def __init__(
-        self, graph: Graph, formulas: Mapping[Node, Formula], symbols: Symbols, anchor: Fusion
+        self,
+        graph: Graph,
+        formulas: Mapping[Node, Formula],
+        symbols: Symbols,
+        anchor: Fusion,
+        makers: Makers | None,
     ) -> None:
         self._graph, self._formulas, self._symbols = graph, formulas, symbols
-        self._fusion, self._dtype = anchor, anchor.accumulator
+        self._fusion, self._makers = anchor, makers or {}
+        self._dtypes = (anchor.accumulator,) if makers is None else EPILOGUE_TYPES
         self._values = {anchor.nodes[0].var: (anchor.epilogue, anchor.view)}
 
-    def longest(self, claimed: set[Node], declines: Declines) -> Fusion:
+    def longest(self, claimed: set[Node], inlined: set[relax.Var], declines: Declines) -> Fusion:
         best = self._fusion
         waiting = {user.position: user for user in self._graph.users[best.nodes[0].var]}
         order = sorted(waiting)
         while order and len(self._fusion.nodes) <= MAX_ABSORBED_NODES:
-            if (node := waiting.pop(heapq.heappop(order))) in claimed:
+            if (node := waiting.pop(heapq.heappop(order))) in claimed or node.var in inlined:
                 break
             try:
                 self._absorb(node)
@@ -201,13 +252,22 @@ class EpilogueFuser:
                     declines.note(node.var, f"not fused into the layer before it: {reason}")
                 break
             # With no other user waiting, nothing but this node's value is needed outside.
-            if not waiting and str(node.var.ty.dtype) == self._dtype:
+            if not waiting and self._can_end_at(node):
                 best = self._fusion
             for user in self._graph.users[node.var]:
                 if user.position not in waiting:
                     waiting[user.position] = user
                     heapq.heappush(order, user.position)
         return best
+
+    def _can_end_at(self, node: Node) -> bool:
+        """Bytes are less to store than their floats, if every reader can make those itself."""
+        formula, readers = self._formulas.get(node), self._graph.users[node.var]
+        if self._makers and formula and formula.is_dequantization:
+            kinds = (getattr(self._formulas.get(reader), "kind", None) for reader in readers)
+            if all(kind in ("plain", "softmax") for kind in kinds):
+                return False
+        return str(node.var.ty.dtype) in self._dtypes
 
     def _absorb(self, node: Node) -> None:
         if node.op not in ("reshape", "permute_dims"):
@@ -221,7 +281,7 @@ class EpilogueFuser:
         )
         if view is None:
             raise Declined("its new shape cuts across the layer's axes")
-        self._extend(node, value, view, self._fusion.operands)
+        self._extend(node, value, view)
 
     def _absorb_formula(self, node: Node, formula: Formula) -> None:
         """It must read the fusion's values in their own places, and others by broadcasting."""
@@ -229,30 +289,39 @@ class EpilogueFuser:
         views, axes = {self._values[value][1] for value in inside}, own_axes(formula.shape)
         if len(views) != 1 or any(self._symbols.shape(x) != formula.shape for x in inside):
             raise Declined("it changes the shape of the layer's result")
-        (view,), operands = views, list(self._fusion.operands)
+        (view,) = views
+        for read in formula.reads:
+            moving = [i for i in read.index if i != 0]
+            is_inside = formula.inputs[read.source] in self._values
+            if read.index != axes if is_inside else len(moving) != len(set(moving) & set(axes)):
+                raise Declined("it reads elements at other positions than its own")
+        if not formula.is_elementwise:
+            raise Declined("it reduces, branches or depends on its position")
+        self._extend(node, self._term(formula, axes, view, axes), view)
+
+    def _term(self, formula: Formula, index: Index, view: View, axes: Index) -> Value:
+        """The formula's element at `index`, which is made of the `axes` of the fusion's `view`."""
+        places: dict[Value, Value] = dict(zip(own_axes(formula.shape), index, strict=True))
         leaves: dict[Element, Value] = {}
         for read in formula.reads:
-            value, index = formula.inputs[read.source], read.index
-            moving = [i for i in index if i != 0]
-            if value in self._values and index == axes:
+            value, at = formula.inputs[read.source], tuple(i and places[i] for i in read.index)
+            if value in self._values:
+                if at != axes or self._values[value][1] != view:
+                    raise Declined("it reads elements at other positions than its own")
                 leaves[read] = self._values[value][0]
-            elif value in self._values or len(moving) != len(set(moving) & set(axes)):
-                raise Declined("it reads elements at other positions than its own")
-            elif read.dtype != self._dtype:
+            elif is_cheap_operand(value, self._makers):
+                leaves[read] = self._term(self._makers[value], at, view, axes)
+                self._fusion = replace(self._fusion, inlined=(*self._fusion.inlined, value))
+            elif read.dtype not in self._dtypes:
                 raise Declined(f"it has an input of type {read.dtype}")
             else:
-                leaves[read] = epilogue_operand(self._dtype, len(operands))
-                operands.append(
-                    Read(value, view, tuple(index.index(a) if a in moving else None for a in axes))
-                )
-        outside_reads = walk(formula.body, enters=lambda term: not isinstance(term, Element))
-        if any(isinstance(term, Axis | Reduce | Branch) for term in outside_reads):
-            raise Declined("it reduces, branches or depends on its position")
-        self._extend(node, substituted(formula.body, leaves), view, tuple(operands))
+                dimensions = tuple(at.index(a) if a != 0 and a in at else None for a in axes)
+                operands = (*self._fusion.operands, Read(value, view, dimensions))
+                leaves[read] = epilogue_operand(read.dtype, len(operands) - 1)
+                self._fusion = replace(self._fusion, operands=operands)
+        return substituted(formula.body, leaves)
 
-    def _extend(self, node: Node, value: Value, view: View, operands: tuple[Read, ...]) -> None:
+    def _extend(self, node: Node, value: Value, view: View) -> None:
         self._values[node.var] = value, view
         nodes = (*self._fusion.nodes, node)
-        self._fusion = replace(
-            self._fusion, nodes=nodes, view=view, epilogue=value, operands=operands
-        )
+        self._fusion = replace(self._fusion, nodes=nodes, view=view, epilogue=value)

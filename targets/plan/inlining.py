@@ -80,7 +80,7 @@ class Inliner:
     def _is_worth_inlining(
         self, var: relax.Var, formula: Formula, index: tuple[Value, ...], loops: Loops
     ) -> bool:
-        if formula.is_view or formula.is_cast:
+        if formula.is_view or formula.is_cast or formula.is_dequantization:
             return True
         if var not in self._private or formula.kind in ("concat", "matmul"):
             return False

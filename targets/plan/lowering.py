@@ -193,11 +193,13 @@ class _Lowering:
             types,
             is_exact,
             blocks=fusion.blocks,
+            source_zero=fusion.source_zero,
         )
         if isinstance(weights := fusion.weights, ComputedWeights):
             dense = self._buffers.stored(weights.value, plain_order(weights.shape))
             weights = replace(weights, value=dense.buffer)
-        return self._calls.call(task, buffers, [n.var for n in fusion.nodes], into, weights)
+        computed = [*(node.var for node in fusion.nodes), *fusion.inlined]
+        return self._calls.call(task, buffers, computed, into, weights)
 
     def _convolve_together(self, group: list[Fusion]) -> None:
         whole = merged_fusion(group)

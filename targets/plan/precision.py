@@ -24,6 +24,7 @@ from targets.ir.dtypes import (
     FP16,
     FP32,
     HALF_FORMATS,
+    INT8,
     OPERAND_FORMATS,
     NumberFormat,
     Precision,
@@ -97,6 +98,8 @@ class Precisions:
 
     def of_layer(self, fusion: Fusion) -> NumberFormat:
         """The format that the layer multiplies in."""
+        if fusion.is_int8:
+            return INT8
         # Nothing is known of the range of computed weights, and their packing does not round.
         if isinstance(fusion.weights, ComputedWeights) or self.is_out_of_range(fusion):
             return FP32

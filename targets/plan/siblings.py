@@ -10,8 +10,8 @@ from tvm import relax
 
 from targets.graph.nodes import array_of
 from targets.ir.strided import dense_strides
-from targets.ir.terms import Shape
-from targets.ir.views import CHANNEL, CHANNELS_LAST, View
+from targets.ir.terms import Shape, Symbol
+from targets.ir.views import CHANNEL, CHANNELS_LAST, Placement, View
 from targets.plan.fusion import Fusion, Read, is_indexable
 from targets.plan.packing import ComputedWeights, joined_filters
 
@@ -23,17 +23,17 @@ def sibling_groups(
     groups: dict[Hashable, list[Fusion]] = defaultdict(list)
     for fusion in fusions:
         shape = fusion.shape
-        has_vectors = all(_per_filter(read, shape.filters) is not None for read in fusion.operands)
         can_join = shape.groups == 1 and not isinstance(fusion.weights, ComputedWeights)
-        if can_join and has_vectors and strides_within(fusion, 2 * shape.filters):
-            key = (
-                fusion.source,
-                dataclasses.replace(shape, filters=0),
-                fusion.epilogue,
-                fusion.blocks,
-                kind(fusion),
-            )
-            groups[key].append(fusion)
+        # An int8 layer may also read what is the same for all its filters, such as a row's scale.
+        others = tuple(
+            (position, read.value, _placement(read))
+            for position, read in enumerate(fusion.operands)
+            if _per_filter(read, shape.filters) is None
+        )
+        can_share = fusion.is_int8 and all(place.stride(CHANNEL) == 0 for _, _, place in others)
+        if can_join and (can_share or not others) and strides_within(fusion, 2 * shape.filters):
+            layer = fusion.source, fusion.source_zero, dataclasses.replace(shape, filters=0)
+            groups[layer, fusion.epilogue, others, fusion.blocks, kind(fusion)].append(fusion)
     return [group for group in groups.values() if len(group) > 1 and _fits_together(group)]
 
 
@@ -41,6 +41,13 @@ def _fits_together(group: Sequence[Fusion]) -> bool:
     filters = sum(fusion.shape.filters for fusion in group)
     weights = (filters, *group[0].weights.shape[1:])
     return is_indexable(extents_of(group[0], filters)) and is_indexable(weights)
+
+
+def _placement(read: Read) -> Placement:
+    """Without the channels, if it does not vary along them. A stride stands for a dimension."""
+    steps = [0 if d is None else Symbol(-1 - d, 1) for d in read.dimensions]
+    axes = read.view.placement(steps).axes
+    return Placement(tuple(tuple(pair for pair in axis if pair[1] != 0) for axis in axes))
 
 
 def _per_filter(read: Read, filters: int) -> np.ndarray | None:
@@ -71,6 +78,9 @@ def merged_fusion(group: Sequence[Fusion]) -> Fusion:
     view = View.of(CHANNELS_LAST, extents_of(first, filters))
     operands = []
     for reads in zip(*(fusion.operands for fusion in group), strict=True):
+        if _per_filter(reads[0], first.shape.filters) is None:
+            operands.append(reads[0])
+            continue
         vector = np.concatenate([array_of(read.value).ravel() for read in reads])
         operands.append(Read(relax.const(vector), view, (None, None, None, None, 0)))
     return dataclasses.replace(
@@ -79,5 +89,6 @@ def merged_fusion(group: Sequence[Fusion]) -> Fusion:
         shape=dataclasses.replace(first.shape, filters=filters),
         weights=joined_filters([fusion.weights for fusion in group]),
         view=view,
+        inlined=tuple(var for fusion in group for var in fusion.inlined),
         operands=tuple(operands),
     )

@@ -15,7 +15,7 @@ def apply_epilogue(
     dtype = element_type(result)
     if epilogue is epilogue_sum(dtype):
         return result
-    leaves = {epilogue_operand(dtype, i): x for i, x in enumerate(operands)}
+    leaves = {epilogue_operand(element_type(x), i): x for i, x in enumerate(operands)}
     leaves[epilogue_sum(dtype)] = arithmetic.materialize(result)
     evaluator = Evaluator(arithmetic.scalars, ()).across(EPILOGUE_LANE, 0, arithmetic)
     return evaluator.with_bindings(leaves).widened(epilogue)

@@ -89,6 +89,8 @@ class KernelLibrary:
     has_fixed_matmuls: bool = False
     # Whether it has kernels for a `ConvTask` with `blocks`.
     has_blocks: bool = False
+    # Whether it has int8 layers, and takes 8-bit tensors in any epilogue.
+    has_int8: bool = False
     # Whether its fp32 layers may multiply on tensor cores.
     compensates: bool = False
     # Whether a dynamic kernel also has tilings for sizes above its hints.

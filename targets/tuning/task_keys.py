@@ -141,6 +141,7 @@ def _spelt_record(x: object) -> tuple[str, dict[str, object]]:
             return "ExactConvTask" if x.is_exact else "ConvTask", {
                 "shape": x.shape, "source": x.source, "epilogue": x.epilogue,
                 "operands": x.operands, "result": x.result, **_spelt_types(x.types),
+                **({"source_zero": x.source_zero} if x.source_zero else {}),
                 **({"blocks": x.blocks} if x.blocks else {}),
             }  # fmt: skip
         case BlockFormat():

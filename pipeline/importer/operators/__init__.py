@@ -20,12 +20,13 @@ from pipeline.importer.operators.nn import (
     detection,
     normalization,
     pooling,
-    quantization,
     recurrent,
     resizing,
     sampling,
     transposed_convolution,
 )
+from pipeline.importer.operators.quantized import standard
+from pipeline.importer.operators.quantized.qdq import with_integer_forms
 from pipeline.importer.operators.tensor import indexing, scattering, shapes, slicing
 
 # The converters follow ONNX up to here. A later version of an operator may mean something else.
@@ -33,16 +34,18 @@ NEWEST_OPSET = 29
 
 _STANDARD = (
     activations, arithmetic, control_flow, convolution, detection, indexing, linear_algebra,
-    normalization, pooling, quantization, random_numbers, recurrent, reducing, resizing, sampling,
-    scattering, selection, sequences, shapes, signals, slicing, transposed_convolution,
+    normalization, pooling, random_numbers, recurrent, reducing, resizing, sampling,
+    scattering, selection, sequences, shapes, signals, slicing, standard, transposed_convolution,
 )  # fmt: skip
 _MICROSOFT = (attention, blocks, fused, quantized)
-OPERATORS: dict[tuple[str, str], Converter] = {
-    (domain, name): convert
-    for domain, families in (("", _STANDARD), ("com.microsoft", _MICROSOFT))
-    for family in families
-    for name, convert in family.OPERATORS.items()
-}
+OPERATORS: dict[tuple[str, str], Converter] = with_integer_forms(
+    {
+        (domain, name): convert
+        for domain, families in (("", _STANDARD), ("com.microsoft", _MICROSOFT))
+        for family in families
+        for name, convert in family.OPERATORS.items()
+    }
+)
 
 # For opsets in which ONNX has no operator of the same name.
 EXPERIMENTAL = experimental.OPERATORS

@@ -54,6 +54,7 @@ class Tensor:
     """Its rank is always known. It has a variable of `scope`, or else its `known` elements.
 
     Those are numbers, or objects of which some are expressions of sizes, as Shape gives.
+    Floats that were made from integers keep those, in `quantization`.
     """
 
     builder: "Builder"
@@ -62,6 +63,7 @@ class Tensor:
     known: np.ndarray | None = None
     var: relax.Var | None = None
     scope: "Scope | None" = None
+    quantization: "Quantization | None" = None
 
     @property
     def rank(self) -> int:
@@ -71,6 +73,11 @@ class Tensor:
     def constant(self) -> np.ndarray | None:
         """The elements, if all are numbers."""
         return None if self.known is None or self.known.dtype == object else self.known
+
+    @property
+    def is_constant(self) -> bool:
+        """Unlike `constant`, this does not make dequantized weights compute their floats."""
+        return self.constant is not None
 
     @property
     def is_empty(self) -> bool:
@@ -112,6 +119,21 @@ class Tensor:
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
     __and__, __or__, __invert__ = _operator("and"), _operator("or"), _operator("not")
     __mod__, __neg__ = _operator("modulo"), _operator("negative")
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    """The floats `(integers - zero) * scale`. The scale is float32.
+
+    The scale and the zero point have no axes, or as many as the integers, to which they broadcast.
+    With a `block_size`, they have one entry along `axis` for that many integers.
+    """
+
+    integers: Tensor
+    scale: Tensor
+    zero: Tensor | None = None
+    axis: int = 0
+    block_size: int = 0
 
 
 @dataclass(eq=False)

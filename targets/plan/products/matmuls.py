@@ -55,6 +55,8 @@ class _Matmul:
             if (formula := waiting[self._product].formula).kind != "matmul":
                 raise Declined("the rows that it clears are not a matmul's")
         operand = str(formula.inputs[0].ty.dtype)
+        if formula.inputs[1].ty.dtype != formula.inputs[0].ty.dtype:
+            raise Declined("its factors have different types")
         self.fixed_types = FIXED_MATMUL_TYPES.get(operand)
         is_fixed = self.fixed_types and self.fixed_types.result == formula.dtype
         if formula.dtype not in ACCUMULATORS and not (

@@ -9,17 +9,12 @@ from pipeline.importer.node import Converter, Node, in_float32
 from pipeline.importer.operators.math.linear_algebra import times
 from pipeline.importer.operators.microsoft.attention import attend_projected
 from pipeline.importer.operators.microsoft.fused import embed_layer_normalization
-from pipeline.importer.operators.nn import quantization
 from pipeline.importer.operators.nn.activations import leaky_relu, over_rows
 from pipeline.importer.operators.nn.pooling import average_pool, global_average_pool
-from pipeline.importer.operators.nn.quantization import (
-    centered,
-    dynamic_quantize,
-    matmul_integer,
-    rounded,
-)
 from pipeline.importer.operators.nn.recurrent import Direction, lstm
 from pipeline.importer.operators.nn.windows import AutoPad, Ints
+from pipeline.importer.operators.quantized import standard
+from pipeline.importer.operators.quantized.standard import dynamic_quantize, matmul_integer
 from pipeline.importer.operators.tensor.indexing import take
 from pipeline.importer.tensors.elementwise import apply, cast, where
 from pipeline.importer.tensors.layout import (
@@ -27,23 +22,30 @@ from pipeline.importer.tensors.layout import (
     concat,
     flatten,
     move_axis,
-    reshape,
     transpose,
     unsqueeze,
 )
+from pipeline.importer.tensors.quantized import (
+    centered,
+    dequantized,
+    quantized,
+    rounded,
+    unless_zero,
+)
 from pipeline.importer.tensors.reductions import softmax
-from pipeline.importer.tensors.tensor import Tensor
+from pipeline.importer.tensors.tensor import Quantization, Tensor
 from targets.tir.scalars import as_expression, integer_range
 
 Zero = Tensor | None
 
 
 def _real(x: Tensor, scale: Tensor, zero: Zero) -> Tensor:
-    return centered(x, zero and reshape(zero, ()), "float32") * checked_reshape(scale, ())
+    zero = unless_zero(zero and checked_reshape(zero, ()))
+    return dequantized(Quantization(x, checked_reshape(scale, ()), zero))
 
 
 def _quantized(x: Tensor, scale: Tensor, zero: Zero, like: Tensor) -> Tensor:
-    return rounded(x / checked_reshape(scale, ()), zero and checked_reshape(zero, ()), like.dtype)
+    return quantized(x, checked_reshape(scale, ()), zero and checked_reshape(zero, ()), like.dtype)
 
 
 def _binary(name: str) -> Converter:
@@ -58,9 +60,10 @@ def _binary(name: str) -> Converter:
         scale: Tensor,
         zero: Zero = None,
     ) -> Tensor:
-        return _quantized(
-            apply(name, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero)), scale, zero, a
-        )
+        # The division by the result's scale is made once, on the scales of the inputs.
+        a_scale, b_scale = a_scale / scale, b_scale / scale if name == "add" else b_scale
+        steps = apply(name, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+        return rounded(steps, zero and checked_reshape(zero, ()), a.dtype)
 
     return convert
 
@@ -127,7 +130,7 @@ def _concat(node: Node, scale: Tensor, zero: Tensor, *triples: Tensor, axis: int
         len(triples) > 0 and len(triples) % 3 == 0, "each part needs a scale and a zero point"
     )
     parts = [_real(*triples[i : i + 3]) for i in range(0, len(triples), 3)]
-    return _quantized(concat(parts, axis), scale, zero, zero)
+    return concat([_quantized(part, scale, zero, zero) for part in parts], axis)
 
 
 def _pooled(
@@ -312,7 +315,7 @@ def _dynamic_lstm(
 
 
 OPERATORS: dict[str, Converter] = {
-    "DequantizeLinear": quantization.dequantize,
+    "DequantizeLinear": standard.dequantize,
     "DynamicQuantizeLSTM": _dynamic_lstm,
     "DynamicQuantizeMatMul": _dynamic_matmul,
     "MatMulIntegerToFloat": in_float32(_matmul_to_float),
@@ -328,5 +331,5 @@ OPERATORS: dict[str, Converter] = {
     "QLinearSigmoid": _sigmoid,
     "QLinearSoftmax": _softmax,
     "QLinearWhere": _where,
-    "QuantizeLinear": quantization.quantize,
+    "QuantizeLinear": standard.quantize,
 }

@@ -1,5 +1,7 @@
 """Convolution."""
 
+from collections.abc import Sequence
+
 from tvm import relax
 
 from pipeline.importer.node import Node, all_in_float32
@@ -7,6 +9,7 @@ from pipeline.importer.operators.nn.unfolding import unfolded_conv
 from pipeline.importer.operators.nn.windows import (
     AutoPad,
     Ints,
+    Window,
     sliding_windows,
 )
 from pipeline.importer.operators.tensor.slicing import padded
@@ -55,14 +58,12 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    builder, taps = node.builder, filter_taps(x, weights, kernel_shape)
-    builder.require(
-        group > 0 and equal(weights.shape[0] % group, 0),
-        "its filters do not divide into its groups",
-    )
+    builder = node.builder
     builder.require(x.dtype == weights.dtype, f"its inputs mix {x.dtype} and {weights.dtype}")
-    x = with_shape(x, replaced(x.shape, 1, weights.shape[1] * group), "the input")
-    windows = sliding_windows(builder, x.shape[2:], taps, strides, dilations, pads, auto_pad)
+    x, windows = checked_windows(
+        x, weights, auto_pad=auto_pad, dilations=dilations, group=group,
+        kernel_shape=kernel_shape, pads=pads, strides=strides,
+    )  # fmt: skip
     unfolds = x.dtype in ("int16", "float64") and not builder.on_gpu and not x.is_empty
     if unfolds and not weights.is_empty:
         return biased(unfolded_conv(x, weights, windows, group), bias)
@@ -73,20 +74,45 @@ def conv(
         return biased(full(builder, shape, 0, x.dtype), bias)
     before, after = [w.before for w in windows], [w.after for w in windows]
     if not is_static([*before, *after]):
-        x, before, after = (
-            padded(x, [0, 0, *before], [0, 0, *after]),
-            [0] * len(taps),
-            [0] * len(taps),
-        )
-    call = _RELAX_OPERATORS[len(taps)](
-        builder.value(x),
-        builder.value(weights),
+        x, windows = padded(x, [0, 0, *before], [0, 0, *after]), [w.unpadded() for w in windows]
+    return biased(convolved(x, weights, windows, group), bias)
+
+
+def checked_windows(
+    x: Tensor,
+    weights: Tensor,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> tuple[Tensor, list[Window]]:
+    """The input, with as many channels as the weights expect, and the filters' windows on it."""
+    builder, taps = x.builder, filter_taps(x, weights, kernel_shape)
+    builder.require(
+        group > 0 and equal(weights.shape[0] % group, 0),
+        "its filters do not divide into its groups",
+    )
+    x = with_shape(x, replaced(x.shape, 1, weights.shape[1] * group), "the input")
+    return x, sliding_windows(builder, x.shape[2:], taps, strides, dilations, pads, auto_pad)
+
+
+def convolved(
+    x: Tensor, weights: Tensor, windows: Sequence[Window], group: int, dtype: str | None = None
+) -> Tensor:
+    """The windows' padding is static. `dtype` is that of the sums, if it is not the input's."""
+    call = _RELAX_OPERATORS[len(windows)](
+        x.builder.value(x),
+        x.builder.value(weights),
         strides=[w.stride for w in windows],
-        padding=[*before, *after],
+        padding=[*(w.before for w in windows), *(w.after for w in windows)],
         dilation=[w.dilation for w in windows],
         groups=group,
+        out_dtype=dtype,
     )
-    return biased(builder.emit(call, x.dtype), bias)
+    return x.builder.emit(call, dtype or x.dtype)
 
 
 OPERATORS = all_in_float32({"Conv": conv})

@@ -1,7 +1,7 @@
 """Where a sliding window lies along each spatial axis, under ONNX's padding rules."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pipeline.importer.tensors.sizes import Size
@@ -26,6 +26,10 @@ class Window:
     def position(self, output: Scalar, tap: Scalar) -> Scalar:
         """In the input, outside which is padding."""
         return output * self.stride + tap * self.dilation - self.before
+
+    def unpadded(self) -> "Window":
+        """The same window, over an input that has been padded already."""
+        return replace(self, size=self.size + self.before + self.after, before=0, after=0)
 
 
 def per_axis(builder: Builder, values: Ints, count: int, default: int, role: str) -> Ints:

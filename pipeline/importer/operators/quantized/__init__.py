@@ -1,0 +1,1 @@
+"""Quantized models. Their tensors stay integers wherever that gives the same result."""

@@ -1,0 +1,75 @@
+"""What the planner must recognise in a quantized graph, so that its tensors stay in 8 bits."""
+
+from collections.abc import Mapping
+
+import tvm
+from tvm import relax
+
+from targets.ir.dtypes import BYTE_TYPES, FP32
+from targets.ir.indexing import own_axes
+from targets.ir.tasks import Declined
+from targets.ir.terms import Binary, Cast, Constant, Element, Op, Term, Value, binary, constant
+from targets.ir.traversal import rebuilt
+from targets.plan.formulas import Formula
+
+# The types of an epilogue's operands, and of its result, in a graph that has int8 layers.
+EPILOGUE_TYPES = (FP32.dtype, "int32", *BYTE_TYPES)
+# A formula of more terms than this is worth a kernel of its own.
+MAX_CHEAP_TERMS = 12
+
+Makers = Mapping[relax.Expr, Formula]
+
+
+def bytes_of(source: relax.Expr, makers: Makers) -> tuple[relax.Expr, int]:
+    """The bytes that an int8 layer's source is made of, and the zero point taken from them."""
+    if str(source.ty.dtype) in BYTE_TYPES:
+        return source, 0
+    if formula := makers.get(source):
+        match formula.body:
+            case Binary(op=Op.SUBTRACT, left=Cast(value=Element() as read), right=zero):
+                number = zero.value if isinstance(zero, Cast) else zero
+                is_in_place = read.dtype in BYTE_TYPES and read.index == own_axes(formula.shape)
+                if is_in_place and isinstance(number, Constant):
+                    return formula.inputs[read.source], int(number.number)
+    raise Declined("its weights have 8 bits, but its input does not")
+
+
+def is_cheap_operand(value: relax.Expr, makers: Makers, depth: int = 3) -> bool:
+    """Whether an epilogue does better to compute this than to read it.
+
+    That is so if it is made in a few steps from bytes, constants and smaller tensors, as a
+    dequantized residual is, or the product of a row's scale and a column's.
+    """
+    formula = makers.get(value)
+    if not depth or not formula or str(value.ty.dtype) in BYTE_TYPES:
+        return False
+    if not formula.is_elementwise or formula.is_slow or len(formula.terms) > MAX_CHEAP_TERMS:
+        return False
+    own = frozenset(own_axes(formula.shape)) - {0}
+    return all(
+        read.dtype in EPILOGUE_TYPES
+        and (
+            read.dtype in BYTE_TYPES
+            or read.axes < own
+            or isinstance(formula.inputs[read.source], tvm.ir.GenericConst)
+            or is_cheap_operand(formula.inputs[read.source], makers, depth - 1)
+        )
+        for read in formula.reads
+    )
+
+
+def with_reciprocals(epilogue: Value) -> Value:
+    """Multiplies in place of dividing by a constant, which would take longer than a short sum."""
+    done: dict[Term, Value] = {}
+
+    def convert(term: Term) -> Value:
+        if term not in done:
+            done[term] = rebuilt(term, convert)
+            match done[term]:
+                case Binary(op=Op.DIVIDE, dtype="float32", left=left, right=Constant() as divisor):
+                    if 1e-30 < abs(divisor.number) < 1e30:
+                        factor = constant(1 / divisor.number, FP32.dtype)
+                        done[term] = binary(Op.MULTIPLY, left, factor)
+        return done[term]
+
+    return convert(epilogue) if isinstance(epilogue, Term) else epilogue

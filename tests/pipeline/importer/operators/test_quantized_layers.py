@@ -1,0 +1,122 @@
+"""However a quantized layer is spelt, it multiplies integers, and its sums are exact."""
+
+import numpy as np
+import pytest
+
+from tests.support.kernels import kinds
+
+RNG = np.random.default_rng(0)
+
+
+def steps(dtype, *shape):
+    limits = np.iinfo(dtype)
+    return RNG.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
+def powers_of_two(*shape):
+    """With such scales, float arithmetic is exact, so the results must be equal."""
+    return (2.0 ** -RNG.integers(7, 10, shape)).astype(np.float32)
+
+
+def layers(model):
+    return [kind for kind in kinds(model) if not kind.startswith("fused")]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_every_zero_point_is_taken_out_of_the_sums(check, dtype):
+    check(
+        f"""g ({dtype}[n,6,7,5] x, {dtype} z, {dtype}[n,9,20] t) =>
+              (int32[n,4,7,5] a, int32[n,6,4,3] b, int32[n,9,5] c, int32[n,9,5] d) {{
+            a = ConvInteger <pads = [1, 1, 1, 1]> (x, dense, z, one)
+            b = ConvInteger <group = 6, auto_pad = "SAME_UPPER", strides = [2, 2]> (x, own, k, one)
+            c = MatMulInteger(t, m, z, each)
+            d = MatMulInteger(t, m, k, one) }}""",
+        {"x": steps(dtype, 2, 6, 7, 5), "z": 77, "t": steps(dtype, 2, 9, 20)},
+        fraction=0,
+        dense=steps(dtype, 4, 6, 3, 3), own=steps(dtype, 6, 1, 3, 3), m=steps(dtype, 20, 5),
+        one=np.array(101, dtype), k=np.array(19, dtype), each=steps(dtype, 5),
+    )  # fmt: skip
+
+
+def test_a_residual_block_stays_in_bytes(check):
+    scales = powers_of_two(16)
+    model = check(
+        """g (uint8[1,16,9,9] q) => (uint8[1,32,3,3] y) {
+            x = DequantizeLinear(q, s, z)
+            w = DequantizeLinear <axis = 0> (filters, scales)
+            b = DequantizeLinear <axis = 0> (bias, products)
+            c = Conv <pads = [1, 1, 1, 1]> (x, w, b)
+            r = Clip(c, nothing, six)
+            rq = QuantizeLinear(r, s, z)
+            rd = DequantizeLinear(rq, s, z)
+            v = DequantizeLinear <axis = 0> (points, scales)
+            e = Conv(rd, v, scales)
+            sum = Add(e, x)
+            sq = QuantizeLinear(sum, wide, z)
+            sd = DequantizeLinear(sq, wide, z)
+            left = Conv <strides = [2, 2]> (sd, v)
+            right = Conv <strides = [2, 2], pads = [1, 1, 1, 1]> (sd, w)
+            both = Concat <axis = 1> (left, right)
+            bq = QuantizeLinear(both, wide, z)
+            bd = DequantizeLinear(bq, wide, z)
+            p = MaxPool <kernel_shape = [3, 3]> (bd)
+            y = QuantizeLinear(p, wide, z) }""",
+        {"q": steps("uint8", 1, 16, 9, 9)},
+        fraction=0,
+        s=np.float32(2**-4), wide=np.float32(2**-2), z=np.uint8(90), scales=scales,
+        filters=steps("int8", 16, 16, 3, 3) // 2, points=steps("int8", 16, 16, 1, 1) // 2,
+        bias=steps("int8", 16).astype(np.int32) * 9, products=scales / 16,
+        nothing=np.float32(0), six=np.float32(6),
+    )  # fmt: skip
+    assert len(layers(model)) == 4
+    assert len(kinds(model)) <= 7  # Two copies change the layout, and one kernel pools.
+
+
+def test_projections_of_one_dynamically_quantized_tensor_are_one_kernel(check):
+    def projection(name):
+        return f"""
+            {name}_sums = MatMulInteger(q, {name}_weights, zero)
+            {name}_floats = Cast <to = 1> ({name}_sums)
+            {name}_scales = Mul(scale, scales)
+            {name}_scaled = Mul({name}_floats, {name}_scales)
+            {name}_biased = Add(scales, {name}_scaled)"""
+
+    model = check(
+        f"""g (float[n,t,32] x) => (float[n,t,24] y) {{
+            q, scale, zero = DynamicQuantizeLinear(x) {projection("a")} {projection("b")}
+            y = Mul(a_biased, b_biased) }}""",
+        {"x": (2, 5, 32)},
+        {"x": (1, 1, 32)},
+        a_weights=steps("int8", 32, 24) // 2, b_weights=steps("int8", 32, 24) // 2,
+        scales=powers_of_two(24),
+    )  # fmt: skip
+    assert len(layers(model)) == 1
+
+
+def test_scales_that_vary_within_the_sum_leave_it_in_floats(check):
+    check(
+        """g (int8[5,8] q) => (float[5,6] rows, float[5,6] depth, float[5,6] weights) {
+            by_row = DequantizeLinear <axis = 0> (q, five, zeros)
+            by_depth = DequantizeLinear <axis = 1> (q, eight)
+            w = DequantizeLinear <axis = 0> (m, six)
+            across = DequantizeLinear <axis = 1> (m, eight)
+            rows = Gemm <transB = 1, alpha = 0.5> (by_row, w, six)
+            depth = Gemm <transB = 1> (by_depth, w)
+            turned = Transpose(across)
+            weights = MatMul(by_row, turned) }""",
+        {"q": steps("int8", 5, 8)},
+        m=steps("int8", 6, 8), zeros=steps("int8", 5),
+        five=powers_of_two(5), six=powers_of_two(6), eight=powers_of_two(8),
+    )  # fmt: skip
+
+
+def test_quantizing_saturates_and_rounds_ties_to_even(check):
+    values = [-np.inf, -1e30, -4.5, -3.5, -0.5, 0.5, 1.5, 2.5, 251.5, 252.5, 1e30, np.inf]
+    check(
+        """g (float[12] x) => (uint8[12] a, int8[12] b, int16[12] c) {
+            a = QuantizeLinear(x, s, odd)  b = QuantizeLinear(x, s, signed)
+            c = QuantizeLinear(x, s, long) }""",
+        {"x": values},
+        fraction=0,
+        s=np.float32(1), odd=np.uint8(3), signed=np.int8(-7), long=np.int16(1001),
+    )  # fmt: skip
