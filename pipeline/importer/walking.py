@@ -16,7 +16,14 @@ from pipeline.errors import InternalError, PipelineError
 from pipeline.importer.constants import StoredTensors, evaluate
 from pipeline.importer.functions import has_standard_body, standard_body, standard_schema
 from pipeline.importer.node import Converter, Node, Value, contract_of
-from pipeline.importer.operators import EXPERIMENTAL, FOLDING, NEWEST_OPSET, OPERATORS, RANDOM
+from pipeline.importer.operators import (
+    EXPERIMENTAL,
+    FOLDING,
+    NEWEST_OPSET,
+    ONLY_SOME_FORMS,
+    OPERATORS,
+    RANDOM,
+)
 from pipeline.importer.refusals import NO_CONVERTER, Refusal, Refused, check_contract, refusal_for
 from pipeline.importer.tensors.failures import Contradiction, Unsupported
 from pipeline.importer.tensors.tensor import Builder, Tensor
@@ -173,6 +180,8 @@ class Walk:
         convert = OPERATORS.get(key)
         if schema is None and is_experimental(node, opset):
             convert = EXPERIMENTAL[node.op_type]
+        if convert and key in ONLY_SOME_FORMS and not is_blocked:
+            convert = convert if ONLY_SOME_FORMS[key](context, *inputs) else None
         if convert is None or (schema is not None and schema.since_version > NEWEST_OPSET):
             if schema is None or not has_standard_body(schema):
                 raise Unsupported("there is no converter for it", NO_CONVERTER)

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar, assert_never
 
+from targets.cpu.kernels.attention.cached import cached_attention_kernel
 from targets.cpu.kernels.attention.whole_rows import attention_kernel, attention_plans
 from targets.cpu.kernels.depthwise import depthwise_kernel, depthwise_plans, is_depthwise
 from targets.cpu.kernels.direct import direct_kernel, direct_plans
@@ -32,6 +33,8 @@ def candidates(task: Task, cpu: CpuSpec, allows_winograd: bool) -> Iterator[Cand
         return _named(formula_plans(task, cpu), lambda plan: formula_kernel(task, plan))
     if isinstance(task, MatmulTask):
         return _named(matmul_plans(task, cpu), lambda plan: matmul_kernel(task, plan, cpu))
+    if isinstance(task, AttentionTask) and task.visible:
+        return iter([Candidate("cached attention", lambda: cached_attention_kernel(task, cpu))])
     if isinstance(task, AttentionTask):
         return _named(attention_plans(task, cpu), lambda plan: attention_kernel(task, plan, cpu))
     if not isinstance(task, ConvTask):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import assert_never
 
+from targets.cuda.kernels.attention.cached import cached_attention_candidates
 from targets.cuda.kernels.attention.kernel import (
     attention_candidates,
     unranked_attention_candidates,
@@ -31,6 +32,8 @@ def candidates(task: Task, gpu: CudaSpec) -> Iterator[Candidate]:
     """The rule's choice comes first. The others are only worked out if they are asked for."""
     if isinstance(task, FormulaTask):
         yield from formula_candidates(task, gpu)
+    elif isinstance(task, AttentionTask) and task.visible:
+        yield from cached_attention_candidates(task, gpu)
     elif isinstance(task, AttentionTask):
         yield from attention_candidates(task, gpu)
     elif isinstance(task, MatmulTask):
@@ -45,7 +48,7 @@ def candidates(task: Task, gpu: CudaSpec) -> Iterator[Candidate]:
 
 def unranked_candidates(task: Task, gpu: CudaSpec) -> Iterator[Candidate]:
     """Every tiling of a convolution, a matmul or an attention."""
-    if isinstance(task, AttentionTask):
+    if isinstance(task, AttentionTask) and not task.visible:
         yield from unranked_attention_candidates(task, gpu)
     elif isinstance(task, ConvTask):
         for problem in problems_of(task, gpu):

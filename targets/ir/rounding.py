@@ -10,3 +10,8 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 def round_up(a: Any, multiple: int) -> Any:
     return ceil_div(a, multiple) * multiple
+
+
+def largest_divisor(number: int, most: int) -> int:
+    """The largest that is at most `most`."""
+    return next(each for each in range(min(number, most), 0, -1) if number % each == 0)

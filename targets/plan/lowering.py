@@ -23,6 +23,7 @@ from targets.plan.inlining import Deferred
 from targets.plan.kernel_calls import Calls
 from targets.plan.packing import ComputedWeights
 from targets.plan.precision import Precisions
+from targets.plan.products.cached_attention import lower_cached_attention
 from targets.plan.products.matmuls import lower_matmul
 from targets.plan.products.repeats import index_before_reshape, is_repeated, only_feeds_matmuls
 from targets.plan.siblings import extents_of, merged_fusion, strides_within
@@ -111,7 +112,7 @@ class _Lowering:
             self._calls.declines.withdraw(node.var)
             if not self._keeps_repeats(node, shape) and not self._rearranges_in_place(node, shape):
                 self._buffers.reshape(node.var, node.args[0], shape)
-        else:
+        elif not lower_cached_attention(self._buffers, node):
             for var in variables_in(node.binding.value):
                 self._buffers.define(var)
             self._calls.bindings.append(node.binding)

@@ -166,6 +166,8 @@ def _spelt_record(x: object) -> tuple[str, dict[str, object]]:
                 "depth": x.depth, "width": x.width, "queries": x.queries, "keys": x.keys,
                 "values": x.values, "result": x.result, "score": x.score, "weight": x.weight,
                 **_spelt_types(x.types), **({} if x.is_blank is None else {"blank": x.is_blank}),
+                **({} if x.visible is None else {"visible": (x.visible.first, x.visible.end)}),
+                **({} if x.sink is None else {"sink": x.sink}),
             }  # fmt: skip
     raise TypeError(f"a tuning key has no spelling for {type(x).__name__}")
 

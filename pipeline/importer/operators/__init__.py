@@ -5,6 +5,7 @@ A standard operator that is not here is compiled from the body that ONNX defines
 
 from pipeline.importer.node import Converter
 from pipeline.importer.operators import control_flow, experimental, sequences
+from pipeline.importer.operators.attention import standard
 from pipeline.importer.operators.math import (
     arithmetic,
     linear_algebra,
@@ -46,6 +47,9 @@ OPERATORS: dict[tuple[str, str], Converter] = with_integer_forms(
         for name, convert in family.OPERATORS.items()
     }
 )
+
+# These converters take the nodes that pass a test. The others are compiled from ONNX's body.
+ONLY_SOME_FORMS = {("", "Attention"): standard.reads_a_cache}
 
 # For opsets in which ONNX has no operator of the same name.
 EXPERIMENTAL = experimental.OPERATORS

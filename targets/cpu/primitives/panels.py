@@ -1,5 +1,6 @@
 """Matrices in flat buffers, and the packed panels that the micro-kernel multiplies them by."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -13,7 +14,7 @@ from targets.cpu.primitives.microkernel import (
     multiply_tile,
 )
 from targets.cpu.primitives.vectors import Vectors
-from targets.ir.expressions import Buffer, Expr, in_kernel
+from targets.ir.expressions import Buffer, Expr, in_kernel, type_of
 from targets.ir.indexing import MAX_ELEMENTS, product, size_hint
 from targets.ir.matmul_tasks import AttentionTask, MatmulTask, Matrix
 from targets.ir.rounding import ceil_div
@@ -42,6 +43,16 @@ class Block:
 
     def at(self, row: Expr, column: Expr) -> Expr:
         return self.start + row * self.row_stride + column * self.column_stride
+
+    def moved(self, rows: Expr) -> "Block":
+        """The matrix that starts this many rows further down."""
+        return Block(self.buffer, self.at(rows, 0), self.row_stride, self.column_stride)
+
+    def floats(self, vectors: Vectors, row: Expr, column: Expr) -> Expr:
+        """A vector of float32 from a dense row, which may be of halves."""
+        value = vectors.load(self.buffer, self.at(row, column))
+        kind = type_of(vectors.constant(0))
+        return value if type_of(value) == kind else tirx.Cast(kind, value)
 
     @property
     def transposed(self) -> "Block":
@@ -147,7 +158,16 @@ class Panels:
             self.vectors.store(target.buffer, target.at(row, v * lanes), value)
         return target
 
-    def multiply(self, left: Block, rows: Expr, depth: Expr, panel: Block, result: Block) -> None:
+    def multiply(
+        self,
+        left: Block,
+        rows: Expr,
+        depth: Expr,
+        panel: Block,
+        result: Block,
+        kept: Sequence[Expr] = (),
+    ) -> None:
+        """`kept` has a factor for each vector of columns, for what the result held before."""
         tile, lanes = self.tile, self.vectors.lanes
         with T.serial(ceil_div(rows, tile.rows)) as block:
             first = block * tile.rows
@@ -159,7 +179,11 @@ class Panels:
             sums = multiply_tile(self._instruction, tile, (1, depth), input_at, panel.buffer, 0)
             for row, row_sums in enumerate(sums):
                 for v, value in enumerate(row_sums):
-                    self.vectors.store(result.buffer, result.at(first + row, v * lanes), value)
+                    at = result.at(first + row, v * lanes)
+                    value = (
+                        self.vectors.load(result.buffer, at) * kept[v] + value if kept else value
+                    )
+                    self.vectors.store(result.buffer, at, value)
 
 
 def planned(size: Size) -> int:

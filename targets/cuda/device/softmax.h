@@ -44,6 +44,27 @@ __device__ __forceinline__ void advance_softmax(float* scores, float* largest, f
   }
 }
 
+// The same for a lone query, which also adds the weighted values. The thread has `Width` of each.
+template <int Keys, int Width>
+__device__ __forceinline__ void take_keys(const float* scores, const float* values, float* largest,
+                                          float* total, float* sums) {
+  float most = *largest;
+#pragma unroll
+  for (int key = 0; key < Keys; ++key) most = fmaxf(most, scores[key]);
+  const float shift = shift_for(most), scale = exponential(*largest - shift);
+  *largest = most;
+  *total *= scale;
+#pragma unroll
+  for (int i = 0; i < Width; ++i) sums[i] *= scale;
+#pragma unroll
+  for (int key = 0; key < Keys; ++key) {
+    const float weight = exponential(scores[key] - shift);
+    *total += weight;
+#pragma unroll
+    for (int i = 0; i < Width; ++i) sums[i] += weight * values[key * Width + i];
+  }
+}
+
 // From each lane's part of the totals to the reciprocals of the whole.
 template <int Rows>
 __device__ __forceinline__ void invert_totals(float* totals) {

@@ -3,6 +3,18 @@
 
 namespace tvmp {
 
+// True in the last of `count` blocks, which may then read what the others stored before they came.
+__device__ __forceinline__ bool arrives_last(float* counter, unsigned count) {
+  __threadfence();
+  __syncthreads();
+  const unsigned last = count - 1;
+  const bool is_last =
+      threadIdx.x == 0 && atomicInc(reinterpret_cast<unsigned*>(counter), last) == last;
+  if (!__syncthreads_or(is_last)) return false;
+  __threadfence();
+  return true;
+}
+
 // True in that last block, whose `sums` are then the whole. The counter starts and ends at zero.
 template <int Count, int Threads>
 __device__ __forceinline__ bool join_splits(float* sums, float* workspace, float* counter,
@@ -15,13 +27,7 @@ __device__ __forceinline__ bool join_splits(float* sums, float* workspace, float
     __stcg(parts + (split * Count + i) / 4 * Threads,
            make_float4(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]));
   }
-  __threadfence();
-  __syncthreads();
-  const unsigned last = splits - 1;
-  const bool is_last =
-      threadIdx.x == 0 && atomicInc(reinterpret_cast<unsigned*>(counter), last) == last;
-  if (!__syncthreads_or(is_last)) return false;
-  __threadfence();
+  if (!arrives_last(counter, splits)) return false;
 #pragma unroll
   for (int i = 0; i < Count; ++i) sums[i] = 0;
 #pragma unroll(Count <= 16 ? 4 : 1)

@@ -24,6 +24,7 @@ from targets.cuda.kernels.attention.tiling import (
     STAGES,
     AttentionTiling,
     all_attention_tilings,
+    planned_length,
     ranked_attention_tilings,
     tiling_for_large_runs,
 )
@@ -34,7 +35,7 @@ from targets.cuda.primitives.limits import require_32_bits
 from targets.cuda.spec import CudaSpec
 from targets.cuda.tiling.feeds import Feed
 from targets.ir.expressions import Buffer, Expr, in_kernel
-from targets.ir.indexing import iterations, size_hint, static, volume
+from targets.ir.indexing import iterations, static, volume
 from targets.ir.matmul_tasks import AttentionTask, Matrix
 from targets.ir.rounding import ceil_div
 from targets.tir.arithmetic import Arithmetic
@@ -57,35 +58,49 @@ def unranked_attention_candidates(task: AttentionTask, gpu: CudaSpec) -> Iterato
 
 
 def _kernel(usual: AttentionTiling, gpu: CudaSpec) -> Kernel:
-    task, large = usual.task, tiling_for_large_runs(usual, gpu)
-    tallest = large or usual
-    summary = MaskSummary(task, tallest.shape.rows, max(usual.keys, tallest.keys))
-
-    def count_blocks(tiling: AttentionTiling) -> Expr:
-        down = ceil_div(in_kernel(task.query.extent), tiling.shape.rows)
-        return in_kernel(volume(task.batch)) * down * tiling.parts
-
-    def emit_launch(tiling: AttentionTiling, buffers: list[Buffer]) -> None:
-        threads = tiling.shape.threads
-        resident = assured_blocks(gpu, threads, tiling.registers(gpu))
-        with launch(count_blocks(tiling), threads, resident=resident) as place:
-            _Block(tiling, summary, gpu, place, buffers).emit()
+    task, summary = usual.task, _summary_for(usual, tiling_for_large_runs(usual, gpu) or usual)
 
     def emit(buffers: list[Buffer]) -> None:
-        for extent in (task.query.extent, task.key.extent):
-            require_32_bits(in_kernel(extent), "a sequence in an attention")
-        rows = tallest.shape.rows
-        planned = iterations(task.batch) * ceil_div(size_hint(task.query.extent), rows)
-        is_large = large is not None and all_of(
-            count_blocks(large) > max(planned, gpu.multiprocessors),
-            in_kernel(task.query.extent) > rows // 2,
-        )
-        either(is_large, lambda: emit_launch(tallest, buffers), lambda: emit_launch(usual, buffers))
+        require_32_bit_sequences(task)
+        emit_tiled(usual, gpu, buffers)
 
     function = kernel_function(task, emit, extra=[summary.parameter] if usual.skips else ())
     first = summary.as_launch() if usual.skips else None
     name = "attention_skipping" if usual.skips else "attention"
     return Kernel(name, function.with_attr(ONE_LAUNCH, True), summary=first)
+
+
+def require_32_bit_sequences(task: AttentionTask) -> None:
+    for extent in (task.query.extent, task.key.extent):
+        require_32_bits(in_kernel(extent), "a sequence in an attention")
+
+
+def _summary_for(usual: AttentionTiling, tallest: AttentionTiling) -> MaskSummary:
+    return MaskSummary(usual.task, tallest.shape.rows, max(usual.keys, tallest.keys))
+
+
+def emit_tiled(usual: AttentionTiling, gpu: CudaSpec, buffers: list[Buffer]) -> None:
+    """One launch: in these tiles, or in taller ones if the run is large."""
+    task, large = usual.task, tiling_for_large_runs(usual, gpu)
+    tallest = large or usual
+
+    def count_blocks(tiling: AttentionTiling) -> Expr:
+        down = ceil_div(in_kernel(task.query.extent), tiling.shape.rows)
+        return in_kernel(volume(task.batch)) * down * tiling.parts
+
+    def emit_launch(tiling: AttentionTiling) -> None:
+        threads = tiling.shape.threads
+        resident = assured_blocks(gpu, threads, tiling.registers(gpu))
+        with launch(count_blocks(tiling), threads, resident=resident) as place:
+            _Block(tiling, _summary_for(usual, tallest), gpu, place, buffers).emit()
+
+    rows = tallest.shape.rows
+    planned = iterations(task.batch) * ceil_div(planned_length(task, task.query), rows)
+    is_large = large is not None and all_of(
+        count_blocks(large) > max(planned, gpu.multiprocessors),
+        in_kernel(task.query.extent) > rows // 2,
+    )
+    either(is_large, lambda: emit_launch(tallest), lambda: emit_launch(usual))
 
 
 class _Block:
@@ -108,7 +123,8 @@ class _Block:
         part, tile, item = unravel_index(place.block, tiling.parts, down)
         self._first_column = let(as_int32(part) * shape.columns) if tiling.parts > 1 else 0
         # Under a causal mask the last queries have the most to do, so they start first.
-        self._top = let(as_int32(down - 1 - tile if tiling.skips else tile) * shape.rows)
+        tile = down - 1 - tile if tiling.skips or task.visible else tile
+        self._top = let(as_int32(tile) * shape.rows)
         self._memory = shared_memory(tiling.shared_bytes)
         self._evaluator = Evaluator(Arithmetic("local"), buffers).at(positions(item, task.batch))
         self._queries = SharedTiles(self._memory, 0, shape.rows, depth)
@@ -119,6 +135,12 @@ class _Block:
         self._sums = registers(shape.sums, fill=0)
         self._largest = registers(2 * tiling.down, fill=-math.inf)
         self._totals = registers(2 * tiling.down, fill=0)
+        self._first_step: Expr = 0
+        if task.visible:  # The loaders give zeros from the last query's end on.
+            self._first_step = let(self._scores.key_range(0)[0] // tiling.keys)
+            self._key_count = self._scores.key_range(shape.rows - 1)[1]
+        if task.sink is not None:
+            self._start_from(self._evaluator.value(task.sink))
         self._skipping = (
             Skipping(tiling, summary, self._evaluator, self._top) if tiling.skips else None
         )
@@ -146,7 +168,8 @@ class _Block:
                 (queries, keys, values), steps, self._online_step, self._largest, spare
             )
         elif is_online(task):
-            Pipeline([keys, values], STAGES, 0, steps).run(self._online_step)
+            first = self._first_step
+            Pipeline([keys, values], STAGES, first, steps - first).run(self._online_step)
         else:
             Pipeline([keys], STAGES, 0, steps).run(self._total_step)
         call(named("invert_totals", 2 * tiling.down), pointer(self._totals))
@@ -163,6 +186,12 @@ class _Block:
             (task.query.extent, task.width),
         )
         write_sums(tiling.shape, self._sums, self._memory, self._thread, to)
+
+    def _start_from(self, sink: Expr) -> None:
+        """Four lanes each have a part of a row's total."""
+        with T.serial(2 * self._tiling.down, unroll=True) as row:
+            T.buffer_store(self._largest, sink, [row])
+            T.buffer_store(self._totals, tirx.const(0.25, self._dtype), [row])
 
     def _loader(
         self,
@@ -240,6 +269,8 @@ class _Block:
                 value = value * self._totals[row]
             if zeroes_nan(task):  # Any total but 0 and NaN is at least 1.
                 value = tirx.Select(self._totals[row] < 2, value, zero)
+            elif task.visible:  # A total of 0, from no keys, has an infinite reciprocal.
+                value = tirx.Select(self._totals[row] > 2, zero, value)
             elif not isinstance(self._key_count, int):  # A sum over no keys is 0, and not 0 / 0.
                 value = tirx.Select(self._key_count > 0, value, zero)
             if task.is_blank is not None:

@@ -20,6 +20,7 @@ from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.rounding import ceil_div
 from targets.ir.terms import Placeholder, Term, Value
 from targets.tir.arithmetic import Arithmetic
+from targets.tir.attention import key_range
 from targets.tir.evaluation import Evaluator
 from targets.tir.loops import either, let, unravel_index, when
 from targets.tir.scalars import all_of, smaller
@@ -41,6 +42,17 @@ class Scores:
         self._staged = dict(zip(tiling.staged_masks, starts, strict=False))
         self.warp_top, _ = warp_corner(tiling.shape, thread)
         self.values = registers(tiling.scores)
+        if tiling.task.visible:
+            self._ranges = [registers(2 * tiling.down, "int32") for _ in range(2)]
+            with T.serial(2 * tiling.down, unroll=True) as row:
+                for array, key in zip(
+                    self._ranges, self.key_range(self.row_in_tile(row)), strict=True
+                ):
+                    T.buffer_store(array, key, [row])
+
+    def key_range(self, row: Expr) -> list[Expr]:
+        """The first key that a row of the tile sees, and the end of its keys."""
+        return [let(as_int32(key)) for key in key_range(self._task, self.at(row, 0))]
 
     def row_of(self, index: Expr, fragments: int) -> Expr:
         """Which of the thread's rows an element is in, of sums that are `fragments` wide."""
@@ -96,7 +108,12 @@ class Scores:
             key = let(step * keys + column)
             known = {leaf: Arithmetic("local").materialize(value_at(i)), **masks, **staged}
             value = self.at(row, key).with_bindings(known).value(term)
-            if beyond is not None and limit_unless_whole(self._key_count, keys) is not None:
+            if beyond is not None and self._task.visible:
+                first, end = (x[self.row_of(i, self._tiling.fragments)] for x in self._ranges)
+                value = tirx.Select(
+                    all_of(key >= first, key < end), value, tirx.const(beyond, self._dtype)
+                )
+            elif beyond is not None and limit_unless_whole(self._key_count, keys) is not None:
                 value = tirx.Select(key < self._key_count, value, tirx.const(beyond, self._dtype))
             T.buffer_store(self.values, value, [i])
 

@@ -40,7 +40,7 @@ MIN_KEYS = 256
 
 def can_skip(task: AttentionTask) -> bool:
     """Whether it has masks that may hide whole tiles."""
-    if not is_online(task) or slope_of(task.score) is None:
+    if task.visible or not is_online(task) or slope_of(task.score) is None:
         return False
     axes = axes_of(_unmasked_score(task))
     # A padding mask hides much only in long inputs. A causal one always hides half.

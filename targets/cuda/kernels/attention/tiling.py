@@ -17,7 +17,7 @@ from targets.ir.dtypes import FP32
 from targets.ir.indexing import iterations, size_hint, volume
 from targets.ir.matmul_tasks import AttentionTask
 from targets.ir.rounding import ceil_div, round_up
-from targets.ir.terms import Term
+from targets.ir.terms import Axis, Term
 
 STAGES = 2
 # For the warps of a block to exchange a few numbers.
@@ -26,6 +26,12 @@ SPARE_BYTES = 64
 LARGE_GROWTH = 32
 # A warp's fragments of 16 queries, and a block's warps. Taller blocks would skip too little.
 _BLOCKS = ((1, 4), (1, 8), (2, 4), (2, 2), (1, 2), (1, 1))
+# Over a cache, tiles serve only prompts, whatever sizes the build is planned for.
+SHORT_PROMPT = 64
+
+
+def planned_length(task: AttentionTask, sequence: Axis) -> int:
+    return size_hint(sequence.extent, least=SHORT_PROMPT if task.visible else 1)
 
 
 @dataclass(frozen=True)
@@ -122,14 +128,15 @@ class AttentionTiling:
     def estimated_cost(self, gpu: CudaSpec, growth: int = 1) -> float:
         """In pairs of a query and a key, for `growth` times the usual batch."""
         task, rows, items = self.task, self.shape.rows, iterations(self.task.batch) * growth
-        count = items * self.parts * ceil_div(size_hint(task.query.extent), rows)
+        count = items * self.parts * ceil_div(planned_length(task, task.query), rows)
         blocks = ceil_div(count, gpu.multiprocessors)
         room = gpu.resident_blocks(self.shape.threads, self.registers(gpu), self.shared_bytes)
-        steps = ceil_div(size_hint(task.key.extent), self.keys)
+        steps = ceil_div(planned_length(task, task.key), self.keys)
         warps = min(blocks, room) * self.warps
         # Each scheduler needs a warp, and one warp's softmax hides behind another's matmuls.
         busy = min(warps / SCHEDULERS, 1) / (1 + 1 / max(warps, SCHEDULERS))
-        padded = count * rows * steps * self.keys / (items * iterations((task.query, task.key)))
+        pairs = planned_length(task, task.query) * planned_length(task, task.key)
+        padded = count * rows * steps * self.keys / (items * pairs)
         # In queries: a block's copies, and each warp's own reading of the keys and values.
         overhead = FRAGMENT.rows + self.warps * (12 if self.is_compensated(gpu) else 6)
         cost = blocks * steps * (self.keys + 16) * (rows + overhead) / busy
@@ -140,7 +147,9 @@ def all_attention_tilings(task: AttentionTask) -> list[AttentionTiling]:
     """Those in which one block has whole heads, whether or not they fit a GPU."""
     if not isinstance(task.depth, int) or not isinstance(task.width, int):
         return []
-    queries, keys = (round_up(size_hint(a.extent), FRAGMENT.rows) for a in (task.query, task.key))
+    queries, keys = (
+        round_up(planned_length(task, a), FRAGMENT.rows) for a in (task.query, task.key)
+    )
     skips = can_skip(task)
     return [
         AttentionTiling(task, down, warps, step, skips)

@@ -1,0 +1,248 @@
+"""Attention for a prompt: a panel of queries, one in each lane, takes the keys a block at a time.
+
+A panel's queries are those of a whole group of heads at a few positions. So it sees a narrow range
+of the keys, and reads them once for the group.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from targets.cpu.instructions import instruction_for
+from targets.cpu.kernels.attention.online import reciprocal_of, shift_for
+from targets.cpu.primitives.evaluation import VectorEvaluator
+from targets.cpu.primitives.jobs import jobs
+from targets.cpu.primitives.microkernel import RegisterTile
+from targets.cpu.primitives.panels import Block, Panels
+from targets.cpu.primitives.vectors import Vectors
+from targets.cpu.spec import CpuSpec
+from targets.ir.expressions import Buffer, Expr, in_kernel
+from targets.ir.indexing import static, volume
+from targets.ir.matmul_tasks import AttentionTask, Matrix
+from targets.ir.rounding import ceil_div
+from targets.ir.terms import Axis, Placeholder, axes_of
+from targets.ir.traversal import substituted
+from targets.tir.arithmetic import Cell, at_least
+from targets.tir.attention import in_group, key_range
+from targets.tir.evaluation import Evaluator, as_index, can_vectorize
+from targets.tir.loops import either, let, loop, positions, unravel_index
+from targets.tir.scalars import all_of, clamp, smaller
+
+# A block's values and weights stay in the first-level cache, beside the panel's sums.
+KEYS_IN_A_BLOCK = 64
+
+
+def panel_tile(cpu: CpuSpec) -> RegisterTile:
+    """Its rows divide the usual widths of a head."""
+    return next(tile for tile in (RegisterTile(8, 3), RegisterTile(4, 3)) if tile.fits(cpu))
+
+
+class ManyQueries:
+    """A row is a query of one of a group's heads. Lanes beyond the last row repeat it."""
+
+    def __init__(self, task: AttentionTask, cpu: CpuSpec, buffers: list[Buffer]) -> None:
+        self._task, self._root = task, VectorEvaluator(buffers, cpu.lanes)
+        self._panels = Panels(panel_tile(cpu), instruction_for(task.types, cpu))
+        self._vectors = self._panels.vectors
+        self._columns = range(0, self._panels.width, cpu.lanes)
+        self._depth, self._width = static(task.depth), static(task.width)
+        self._rows = as_index(in_kernel(task.query.extent * task.group_size))
+
+    def emit(self) -> None:
+        task, width = self._task, self._panels.width
+        across = ceil_div(self._rows, width)
+        with jobs(as_index(in_kernel(volume(task.outside_group))) * across) as job:
+            panel, item = unravel_index(job, across)
+            self._head = self._root.at(positions(item, task.outside_group))
+            # Under a causal mask the last queries have the most to do, so they start first.
+            self._top = let((across - 1 - panel) * width)
+            self._emit_panel()
+
+    def _at(self, lane: Expr) -> Evaluator:
+        row = smaller(self._top + lane, self._rows - 1)
+        member, query = unravel_index(row, self._task.group_size)
+        return in_group(self._task, self._head, member).at({self._task.query: query})
+
+    def _emit_panel(self) -> None:
+        task, panels, vectors = self._task, self._panels, self._vectors
+        queries, scores, sums = map(panels.new, (self._depth, KEYS_IN_A_BLOCK, self._width))
+        self._pack_queries(queries)
+        with self._each_vector(sums, self._width) as (_, places):
+            for at in places.values():
+                vectors.store(sums.buffer, at, vectors.constant(0))
+        largest, totals = self._start_softmax(scores)
+        (start, least_end), (last_first, end) = (
+            key_range(task, self._at(lane)) for lane in (0, panels.width - 1)
+        )
+        staging = T.alloc_buffer((KEYS_IN_A_BLOCK * max(self._depth, self._width),))
+        with loop(ceil_div(end - start, KEYS_IN_A_BLOCK)) as block:
+            first = let(start + block * KEYS_IN_A_BLOCK)
+            count = let(smaller(end - first, KEYS_IN_A_BLOCK))
+            keys = self._dense(task.keys.transposed, first, count, self._depth, staging)
+            panels.multiply(keys, count, self._depth, queries, scores)
+            before = {column: vectors.materialize(x.get()) for column, x in largest.items()}
+            is_plain = all_of(first >= last_first, first + count <= least_end)
+            self._score(scores, first, count, largest, True if task.visible is None else is_plain)
+            factors = self._weigh(scores, count, before, largest, totals)
+            values = self._dense(task.values, first, count, self._width, staging)
+            panels.multiply(values.transposed, self._width, count, scores, sums, factors)
+        self._write(sums, {c: reciprocal_of(x.get(), vectors) for c, x in totals.items()})
+
+    @contextmanager
+    def _each_vector(self, panel: Block, rows: Expr) -> Iterator[tuple[Expr, dict[int, Expr]]]:
+        """Each row of a panel, and the addresses of its vectors, by their first column."""
+        with loop(rows) as row:
+            yield row, {column: panel.at(row, column) for column in self._columns}
+
+    def _row_of(self, matrix: Matrix, lane: Expr) -> Block:
+        evaluator = self._at(lane)
+        return Block.of(matrix, evaluator, evaluator.value(self._task.query))
+
+    def _pack_queries(self, panel: Block) -> None:
+        vectors, lanes, scalars = self._vectors, self._vectors.lanes, Vectors(1)
+        with loop(self._panels.tile.vectors) as v:
+            rows = [self._row_of(self._task.queries, v * lanes + i) for i in range(lanes)]
+            with loop(self._depth // lanes) as square:
+                read = [T.bind(row.floats(vectors, 0, square * lanes)) for row in rows]
+                for i, value in enumerate(vectors.transposed(read)):
+                    vectors.store(panel.buffer, panel.at(square * lanes + i, v * lanes), value)
+            with loop(self._depth % lanes) as rest:
+                feature = self._depth // lanes * lanes + rest
+                for i, row in enumerate(rows):
+                    value = row.floats(scalars, 0, feature)
+                    scalars.store(panel.buffer, panel.at(feature, v * lanes + i), value)
+
+    def _write(self, sums: Block, shares: dict[int, Expr]) -> None:
+        """A lane that repeats the last row writes it again."""
+        vectors, lanes = self._vectors, self._vectors.lanes
+        with self._each_vector(sums, self._width) as (_, places):
+            for column, at in places.items():
+                vectors.store(sums.buffer, at, vectors.load(sums.buffer, at) * shares[column])
+        with loop(self._panels.tile.vectors) as v:
+            rows = [self._row_of(self._task.result, v * lanes + i) for i in range(lanes)]
+            with loop(self._width // lanes) as square:
+                top = square * lanes
+                read = [T.bind(sums.floats(vectors, top + i, v * lanes)) for i in range(lanes)]
+                for row, value in zip(rows, vectors.transposed(read), strict=True):
+                    vectors.store(row.buffer, row.at(0, top), value)
+            with loop(self._width % lanes) as rest:
+                feature = self._width // lanes * lanes + rest
+                for i, row in enumerate(rows):
+                    value = sums.buffer[sums.at(feature, v * lanes + i)]
+                    T.buffer_store(row.buffer, value, [row.at(0, feature)])
+
+    def _start_softmax(self, spare: Block) -> tuple[dict[int, Cell], dict[int, Cell]]:
+        """Each row's largest score and total, before any key."""
+        vectors, sink = self._vectors, self._task.sink
+        largest, totals = ({c: vectors.cell("float32") for c in self._columns} for _ in range(2))
+        if sink is not None:
+            with loop(self._panels.width) as lane:
+                T.buffer_store(spare.buffer, self._at(lane).value(sink), [lane])
+        for column in self._columns:
+            nothing = vectors.constant(-math.inf)
+            largest[column].set(nothing if sink is None else vectors.load(spare.buffer, column))
+            totals[column].set(vectors.constant(sink is not None))
+        return largest, totals
+
+    def _dense(self, matrix: Matrix, top: Expr, rows: Expr, columns: int, spare: Buffer) -> Block:
+        """Rows of float32, side by side. Rows that lie far apart would evict each other."""
+        source = Block.of(matrix, self._head, top)
+        if matrix.row_stride == columns and str(source.buffer.dtype) == "float32":
+            return source
+        target, vectors = (
+            Block(spare, 0, columns, 1),
+            Vectors(math.gcd(self._vectors.lanes, columns)),
+        )
+        with loop(rows) as row, loop(columns // vectors.lanes) as v:
+            value = source.floats(vectors, row, v * vectors.lanes)
+            vectors.store(spare, target.at(row, v * vectors.lanes), value)
+        return target
+
+    def _score(
+        self, panel: Block, first: Expr, count: Expr, largest: dict[int, Cell], is_plain: Expr
+    ) -> None:
+        """Turn logits into scores. Unless it `is_plain`, some rows do not see some of the keys."""
+        task, vectors = self._task, self._vectors
+        is_simple = axes_of(task.score).isdisjoint({task.query, task.group})
+        if not is_simple:
+            self._score_each_row(panel, first, count)
+
+        def scan(bounds: Buffer | None) -> None:
+            with self._each_vector(panel, count) as (step, places):
+                key = self._head.at({task.key: first + step})
+                for column, at in places.items():
+                    value = vectors.load(panel.buffer, at)
+                    if is_simple:
+                        value = self._in_lanes(key, value)
+                    if bounds is not None:
+                        own = vectors.splat(tirx.Cast("int32", step))
+                        low, high = (
+                            vectors.load(bounds, i + column) for i in (0, panel.row_stride)
+                        )
+                        for is_seen in (own >= low, own < high):
+                            hidden = vectors.constant(-math.inf)
+                            value = vectors.materialize(tirx.Select(is_seen, value, hidden))
+                    vectors.store(panel.buffer, at, value := vectors.materialize(value))
+                    largest[column].set(at_least(largest[column].get(), value))
+
+        def scan_within_bounds() -> None:
+            bounds = T.alloc_buffer((2 * self._panels.width,), "int32")
+            with loop(self._panels.width) as lane:
+                for i, key in enumerate(key_range(task, self._at(lane))):
+                    value = tirx.Cast("int32", clamp(key - first, 0, count))
+                    T.buffer_store(bounds, value, [i * self._panels.width + lane])
+            scan(bounds)
+
+        either(is_plain, lambda: scan(None), scan_within_bounds)
+
+    def _in_lanes(self, evaluator: Evaluator, logits: Expr) -> Expr:
+        """The scores of a vector of rows, for which only the logit differs."""
+        task, lane = self._task, Axis("lane", self._vectors.lanes)
+        leaf = Placeholder(task.logit.dtype, task.logit.name, (lane,))
+        inner = evaluator.across(lane, 0, self._vectors).with_bindings({leaf: logits})
+        return inner.widened(substituted(task.score, {task.logit: leaf}))
+
+    def _score_each_row(self, panel: Block, first: Expr, count: Expr) -> None:
+        """With the lanes along the keys, as a bias lies in memory."""
+        task, vectors, lanes = self._task, self._vectors, self._vectors.lanes
+        whole = let(count // lanes) if can_vectorize(task.score, task.key) else 0
+        with loop(self._panels.width) as lane:
+            evaluator = self._at(lane)
+            evaluator.hoist(task.score)
+            if not isinstance(whole, int):
+                with loop(whole) as v:
+                    places = [panel.at(v * lanes + i, lane) for i in range(lanes)]
+                    logits = tirx.Shuffle([panel.buffer[at] for at in places], [*range(lanes)])
+                    inner = evaluator.across(task.key, first + v * lanes, vectors)
+                    scores = inner.with_bindings({task.logit: logits}).widened(task.score)
+                    for i, at in enumerate(places):
+                        T.buffer_store(panel.buffer, tirx.Shuffle([scores], [i]), [at])
+            with loop(count - whole * lanes) as i:
+                at = panel.at(key := whole * lanes + i, lane)
+                inner = evaluator.at({task.key: first + key})
+                score = inner.with_bindings({task.logit: panel.buffer[at]}).value(task.score)
+                T.buffer_store(panel.buffer, score, [at])
+
+    def _weigh(
+        self,
+        panel: Block,
+        count: Expr,
+        before: dict[int, Expr],
+        largest: dict[int, Cell],
+        totals: dict[int, Cell],
+    ) -> list[Expr]:
+        """Turn scores into weights. Returns the factors for what has been summed so far."""
+        vectors, factors = self._vectors, []
+        shifts = {column: shift_for(cell.get(), vectors) for column, cell in largest.items()}
+        for column, total in totals.items():
+            factors.append(vectors.materialize(vectors.small_exp(before[column] - shifts[column])))
+            total.set(total.get() * factors[-1])
+        with self._each_vector(panel, count) as (_, places):
+            for column, at in places.items():
+                power = vectors.small_exp(vectors.load(panel.buffer, at) - shifts[column])
+                vectors.store(panel.buffer, at, power := vectors.materialize(power))
+                totals[column].set(totals[column].get() + power)
+        return factors

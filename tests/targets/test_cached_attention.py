@@ -1,0 +1,47 @@
+"""Attention over a cache, against ONNX's reference. Past each row's length the cache is NaN."""
+
+import pytest
+
+import pipeline
+from pipeline.errors import PipelineError
+from tests.support.devices import target_for
+from tests.support.kernels import assert_own_kernels, kinds
+from tests.support.models import assert_close
+from tests.support.networks.caches import cached_attention, poisoned_case
+
+# Each row's length, the queries and the capacity: steps, prompts, and rows with no key to see.
+RUNS = [([1, 200, 65], 1, 200), ([0, 131], 3, 140), ([150, 37, 20], 37, 160), ([5], 0, 9)]
+MODELS = {
+    "grouped": (6, 2, 64, 64, "is_causal = 1"),
+    "window": (2, 2, 20, 12, "is_causal = 1, left_window_size = 70, softcap = 2.0, scale = 0.5"),
+    "bias": (5, 1, 16, 32, "right_window_size = 2", "float[1,5,t,m]"),
+    "halves": (2, 1, 16, 16, "", "bool[b,1,1,m]", "float16"),
+}
+
+
+def assert_right_on_all_runs(compiled, model, fraction=2e-5):
+    for run in RUNS:
+        inputs, expected = poisoned_case(model, *run)
+        assert_close(compiled.run(inputs), expected, fraction)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_only_the_filled_keys_count(device, name):
+    model = cached_attention(*MODELS[name])
+    compiled = pipeline.compile(model, target=target_for(device), device=device, verify=False)
+    assert_right_on_all_runs(compiled, model, 1e-3 if name == "halves" else 2e-5)
+    assert_own_kernels(compiled)
+    # The check of the lengths aside, nothing else passes over the cache.
+    assert kinds(compiled).count("cached_attention") == 1
+
+    inputs, _ = poisoned_case(model, [4], 1, 4)
+    with pytest.raises(PipelineError, match="more than the cache holds"):
+        compiled.run(inputs | {"lengths": inputs["lengths"] + 1})
+
+
+def test_the_plain_loops_agree(device):
+    model = cached_attention(4, 2, 3, 5, "is_causal = 1, left_window_size = 9", "float[4,t,m]")
+    compiled = pipeline.compile(
+        model, target=target_for(device), device=device, verify=False, opt_level=1
+    )
+    assert_right_on_all_runs(compiled, model)
