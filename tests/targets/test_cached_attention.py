@@ -45,3 +45,21 @@ def test_the_plain_loops_agree(device):
         model, target=target_for(device), device=device, verify=False, opt_level=1
     )
     assert_right_on_all_runs(compiled, model)
+
+
+def test_group_query_attention_with_every_option(check):
+    """Packed inputs, a partial rotary embedding, a bias and sinks, over a buffer with room left."""
+    prompt = {"x": (2, 21, 256), "last": [20, 20], "total": 21, "bias": (1, 4, 21, 21)}
+    step = {"x": (2, 1, 256), "last": [77, 3], "total": 78, "bias": (1, 4, 1, 78)}
+    check(
+        """g (float[2,t,256] x, float[2,2,80,32] past, int32[2] last, int32 total,
+              float[1,4,t,n] bias) => (y) {
+            y, keys, values = com.microsoft.GroupQueryAttention
+                <num_heads = 4, kv_num_heads = 2, do_rotary = 1, local_window_size = 70>
+                (x, , , past, past, last, total, cos, sin, , bias, sinks) }""",
+        prompt,
+        step,
+        cos=(80, 8),
+        sin=(80, 8),
+        sinks=(4,),
+    )

@@ -77,17 +77,20 @@ class ManyQueries:
         (start, least_end), (last_first, end) = (
             key_range(task, self._at(lane)) for lane in (0, panels.width - 1)
         )
+        all_keys, all_values = (
+            Block.of(x, self._head) for x in (task.keys.transposed, task.values)
+        )
         staging = T.alloc_buffer((KEYS_IN_A_BLOCK * max(self._depth, self._width),))
         with loop(ceil_div(end - start, KEYS_IN_A_BLOCK)) as block:
             first = let(start + block * KEYS_IN_A_BLOCK)
             count = let(smaller(end - first, KEYS_IN_A_BLOCK))
-            keys = self._dense(task.keys.transposed, first, count, self._depth, staging)
+            keys = self._dense(all_keys.moved(first), count, self._depth, staging)
             panels.multiply(keys, count, self._depth, queries, scores)
             before = {column: vectors.materialize(x.get()) for column, x in largest.items()}
             is_plain = all_of(first >= last_first, first + count <= least_end)
             self._score(scores, first, count, largest, True if task.visible is None else is_plain)
             factors = self._weigh(scores, count, before, largest, totals)
-            values = self._dense(task.values, first, count, self._width, staging)
+            values = self._dense(all_values.moved(first), count, self._width, staging)
             panels.multiply(values.transposed, self._width, count, scores, sums, factors)
         self._write(sums, {c: reciprocal_of(x.get(), vectors) for c, x in totals.items()})
 
@@ -147,10 +150,10 @@ class ManyQueries:
             totals[column].set(vectors.constant(sink is not None))
         return largest, totals
 
-    def _dense(self, matrix: Matrix, top: Expr, rows: Expr, columns: int, spare: Buffer) -> Block:
+    def _dense(self, source: Block, rows: Expr, columns: int, spare: Buffer) -> Block:
         """Rows of float32, side by side. Rows that lie far apart would evict each other."""
-        source = Block.of(matrix, self._head, top)
-        if matrix.row_stride == columns and str(source.buffer.dtype) == "float32":
+        is_dense = isinstance(source.row_stride, int) and source.row_stride == columns
+        if is_dense and str(source.buffer.dtype) == "float32":
             return source
         target, vectors = (
             Block(spare, 0, columns, 1),

@@ -26,7 +26,7 @@ from targets.ir.matmul_tasks import AttentionTask, Matrix
 from targets.ir.rounding import ceil_div, largest_divisor, round_up
 from targets.tir.arithmetic import Arithmetic, at_least
 from targets.tir.attention import in_group, key_range
-from targets.tir.evaluation import Evaluator
+from targets.tir.evaluation import Evaluator, as_index
 from targets.tir.intrinsics import to_stored
 from targets.tir.kernels import Scratch
 from targets.tir.loops import either, let, positions, unravel_index, when
@@ -112,7 +112,7 @@ class Teams:
         steps = ceil_div(in_kernel(task.key.extent), self.count * self.keys)
         splits = clamp(smaller(self.most_blocks // larger(items, 1), steps), 1, MOST_SPLITS)
         with launch(items * splits, THREADS) as place:
-            _Block(self, place, let(as_int32(splits)), buffers).emit()
+            _Block(self, place, _held(as_index(splits)), buffers).emit()
 
 
 @contextmanager
@@ -133,20 +133,21 @@ def _held(value: Expr) -> Expr:
     return Arithmetic("local").materialize(value)
 
 
+def _tiles(size: Expr, tile: Expr) -> Expr:
+    """How many cover the size, and at least one. TVM's own division allows for negative numbers."""
+    return tirx.truncdiv(larger(size, 1) - 1, tile) + 1
+
+
 def _number(value: float) -> Expr:
     return tirx.const(value, "float32")
 
 
 class _Block:
     def __init__(self, teams: Teams, place: Launch, splits: Expr, buffers: list[Buffer]) -> None:
-        self._teams, self._task, self._thread, self._splits = (
-            teams,
-            teams.task,
-            place.thread,
-            splits,
-        )
+        self._teams, self._task, self._thread = teams, teams.task, place.thread
         task, (*_, self._scratch, self._result) = teams.task, buffers
-        self._split, self._item = unravel_index(place.block, splits)
+        self._splits = let(as_int32(splits))
+        self._split, self._item = map(_held, unravel_index(as_int32(place.block), self._splits))
         turns = task.group_size // teams.heads
         turn, query, outer = unravel_index(self._item, turns, in_kernel(task.query.extent))
         self._first_head, self._width = turn * teams.heads, static(task.width)
@@ -158,13 +159,17 @@ class _Block:
         )
 
     def emit(self) -> None:
-        first, end = (let(as_int32(x)) for x in key_range(self._task, self._evaluator))
+        task = self._task
+        first, end = (_held(as_int32(x)) for x in key_range(task, self._evaluator))
+        self._evaluator.hoist(task.score)
+        for matrix in (task.keys, task.values):
+            self._evaluator.value(matrix.start)
         step = self._teams.count * self._teams.keys
-        span = let(round_up(larger(ceil_div(end - first, self._splits), 1), step))
-        busy = let(larger(ceil_div(end - first, span), 1))
+        span = _held(_tiles(_tiles(end - first, self._splits), step) * step)
+        busy = _held(_tiles(end - first, span))
         with when(self._split < busy):
-            start = let(first + as_int32(self._split) * span)
-            self._take_keys(start, let(smaller(end - start, span)))
+            start = _held(first + self._split * span)
+            self._take_keys(start, _held(smaller(end - start, span)))
             synchronize()
             own = self._teams.count, lambda part, at: self._shared[self._place(part, at)]
             either(busy < 2, lambda: self._write(*own), lambda: self._join_blocks(*own, busy))
@@ -281,7 +286,7 @@ class _Block:
 
     def _join_blocks(self, parts: Expr, read: _PartReader, busy: Expr) -> None:
         def place(split: Expr, at: Expr) -> Expr:
-            part = as_int32(self._item) * self._splits + as_int32(split)
+            part = self._item * self._splits + split
             return pointer(self._scratch, self._teams.most_blocks + self._place(part, at))
 
         with self._joined(parts, read) as (head, column, (value, largest, total)):
