@@ -5,7 +5,7 @@ A standard operator that is not here is compiled from the body that ONNX defines
 
 from pipeline.importer.node import Converter
 from pipeline.importer.operators import control_flow, experimental, sequences
-from pipeline.importer.operators.attention import standard
+from pipeline.importer.operators.attention import onnx_attention
 from pipeline.importer.operators.math import (
     arithmetic,
     linear_algebra,
@@ -35,7 +35,7 @@ NEWEST_OPSET = 29
 
 _STANDARD = (
     activations, arithmetic, control_flow, convolution, detection, indexing, linear_algebra,
-    normalization, pooling, random_numbers, recurrent, reducing, resizing, sampling,
+    normalization, onnx_attention, pooling, random_numbers, recurrent, reducing, resizing, sampling,
     scattering, selection, sequences, shapes, signals, slicing, standard, transposed_convolution,
 )  # fmt: skip
 _MICROSOFT = (attention, blocks, fused, quantized)
@@ -49,7 +49,7 @@ OPERATORS: dict[tuple[str, str], Converter] = with_integer_forms(
 )
 
 # These converters take the nodes that pass a test. The others are compiled from ONNX's body.
-ONLY_SOME_FORMS = {("", "Attention"): standard.reads_a_cache}
+ONLY_SOME_FORMS = {("", "Attention"): onnx_attention.reads_a_cache}
 
 # For opsets in which ONNX has no operator of the same name.
 EXPERIMENTAL = experimental.OPERATORS

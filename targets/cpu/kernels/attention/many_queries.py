@@ -221,10 +221,10 @@ class ManyQueries:
                     logits = tirx.Shuffle([panel.buffer[at] for at in places], [*range(lanes)])
                     inner = evaluator.across(task.key, first + v * lanes, vectors)
                     scores = inner.with_bindings({task.logit: logits}).widened(task.score)
-                    for i, at in enumerate(places):
-                        T.buffer_store(panel.buffer, tirx.Shuffle([scores], [i]), [at])
-            with loop(count - whole * lanes) as i:
-                at = panel.at(key := whole * lanes + i, lane)
+                    for own, at in enumerate(places):
+                        T.buffer_store(panel.buffer, tirx.Shuffle([scores], [own]), [at])
+            with loop(count - whole * lanes) as rest:
+                at = panel.at(key := whole * lanes + rest, lane)
                 inner = evaluator.at({task.key: first + key})
                 score = inner.with_bindings({task.logit: panel.buffer[at]}).value(task.score)
                 T.buffer_store(panel.buffer, score, [at])
