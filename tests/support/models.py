@@ -9,6 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 from frontends.graph.onnx_runtime import onnxruntime
+from pipeline.verification.oracle.exact_integers import without_saturation
 
 SHARED = Path(__file__).parents[3] / "shared"
 
@@ -83,7 +84,7 @@ def onnxruntime_session(model):
 
 
 def run_onnxruntime(model, inputs):
-    outputs = onnxruntime_session(model).run(None, inputs)
+    outputs = onnxruntime_session(without_saturation(model)).run(None, inputs)
     return dict(zip([o.name for o in model.graph.output], outputs, strict=True))
 
 

@@ -21,6 +21,7 @@ from pipeline.errors import ModelError
 from pipeline.runtime.format.artifact import Artifact
 from pipeline.runtime.format.mappings import pieces
 from pipeline.scratch import scratch_folder
+from pipeline.verification.oracle.exact_integers import without_saturation
 from pipeline.verification.oracle.numpy_operators import (
     Arrays,
     InParts,
@@ -124,7 +125,8 @@ class Reference:
         # Its arena would keep the largest run's memory, and more for each new size.
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         try:
-            self._run = partial(run_session, _session(graph, options, ["CPUExecutionProvider"]))
+            exact = graph.with_graph(without_saturation(graph.model))
+            self._run = partial(run_session, _session(exact, options, ["CPUExecutionProvider"]))
         except ReferenceFailure as failure:
             self._do_without(failure)
 

@@ -2,11 +2,14 @@
 
 from typing import Any, Literal
 
+from tvm import tirx
+
 from pipeline.importer.node import Node, dtype_named
 from pipeline.importer.operators.nn.convolution import biased, checked_windows, conv
 from pipeline.importer.operators.nn.windows import AutoPad, Ints
 from pipeline.importer.operators.quantized.layers import integer_conv, integer_matmul, suits_kernels
-from pipeline.importer.tensors.elementwise import apply, cast, where, widened
+from pipeline.importer.tensors.elementwise import cast, widened
+from pipeline.importer.tensors.kernels import compute, reduce
 from pipeline.importer.tensors.layout import along, reshape, unsqueeze
 from pipeline.importer.tensors.quantized import (
     centered,
@@ -16,9 +19,11 @@ from pipeline.importer.tensors.quantized import (
     rounded,
     unless_zero,
 )
-from pipeline.importer.tensors.reductions import largest, smallest
 from pipeline.importer.tensors.sizes import alike
 from pipeline.importer.tensors.tensor import Quantization, Tensor
+from targets.tir.intrinsics import opaque
+from targets.tir.procedures import Index
+from targets.tir.scalars import Scalar, as_expression, equal, larger, select
 
 
 def _is_single(parameter: Tensor) -> bool:
@@ -85,11 +90,42 @@ def dequantize(
     return dequantized(Quantization(x, steps, zero, *blocks), dtype)
 
 
+def _reaches(x: Tensor) -> tuple[Tensor, Tensor]:
+    """How far the values go above zero and below it. Threads share the rows.
+
+    As integers, positive floats are in order, and NaN is above them all.
+    """
+    builder, across = x.builder, {1, x.rank - 1} if x.rank > 3 else {x.rank - 1}
+    rows = [1 if axis in across else size for axis, size in enumerate(x.shape)]
+    extents = [size if axis in across else 1 for axis, size in enumerate(x.shape)]
+
+    def key(index: Index, step: Index) -> Scalar:
+        *row, side = index
+        value = x[tuple(step[axis] if axis in across else i for axis, i in enumerate(row))]
+        return tirx.reinterpret("int32", value) ^ (as_expression(side, "int32") << 31)
+
+    by_row = reduce(builder, "reaches", (*rows, 2), extents, key, "max")
+
+    def reach(side: int) -> Tensor:
+        bits = reduce(builder, "reach", (), rows, lambda _, row: by_row[(*row, side)], "max")
+        return compute(
+            builder, "reach", (), lambda: tirx.reinterpret("float32", larger(bits[()], 0))
+        )
+
+    return reach(0), reach(1)
+
+
 def dynamic_quantize(node: Node, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low = reshape(apply("minimum", smallest(x, range(x.rank)), 0), ())
-    high = reshape(apply("maximum", largest(x, range(x.rank)), 0), ())
-    scale = where(high > low, (high - low) / 255, 1)
-    zero = rounded(-low / scale, None, "uint8")
+    """A NaN makes the scale NaN, so that it is not lost."""
+    node.builder.require(x.dtype == "float32", f"it takes float32, not {x.dtype}")
+    above, below = _reaches(x)
+
+    def step() -> Scalar:
+        span = above[()] + below[()]
+        return select(opaque(equal(opaque(span), 0)), 1.0, span / 255)
+
+    scale = compute(node.builder, "scale", (), step)
+    zero = rounded(below / scale, None, "uint8")
     return rounded(x / scale, zero, "uint8"), scale, zero
 
 
