@@ -18,6 +18,7 @@ from targets.cuda.compiler.toolkit import expected_assembler
 from targets.cuda.device import device_source, reporting_kernel
 from targets.cuda.host import layer_objects
 from targets.cuda.kernels.generic import schedule_generic
+from targets.cuda.kernels.implicit_gemm import takes_prologue
 from targets.cuda.primitives.dependent_launch import with_dependent_launch
 from targets.cuda.primitives.launch import ONE_LAUNCH, has_all_registers, with_all_registers
 from targets.cuda.primitives.limits import with_checked_grids
@@ -52,6 +53,8 @@ class CudaBackend:
             functools.partial(candidates, gpu=gpu),
             compensates=gpu.gains_from_compensation,
             has_size_ranges=True,
+            has_int8=True,
+            takes_prologue=takes_prologue,
             unranked=functools.partial(unranked_candidates, gpu=gpu),
         )
 

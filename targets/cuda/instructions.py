@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from targets.cuda.spec import WARP, CudaSpec
-from targets.ir.dtypes import BF16, FP16, FP32, TF32, MatrixInstruction, TaskTypes
+from targets.ir.dtypes import BF16, FP16, FP32, INT8, TF32, MatrixInstruction, TaskTypes
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,12 @@ INSTRUCTIONS = (
     GpuInstruction("mma",   FP16, "float32",  16,    8,     8,    32,    75),
     GpuInstruction("mma",   BF16, "float32",  16,    8,    16,    32,    80),
     GpuInstruction("mma",   TF32, "float32",  16,    8,     8,    32,    80),
+    GpuInstruction("mma",   INT8, "int32",    16,    8,    32,    32,    80),
+    GpuInstruction("mma",   INT8, "int32",     8,    8,    16,    32,    75),
     GpuInstruction("wgmma", FP16, "float32",  64,    8,    16,   128,    90),
     GpuInstruction("wgmma", BF16, "float32",  64,    8,    16,   128,    90),
     GpuInstruction("wgmma", TF32, "float32",  64,    8,     8,   128,    90),
+    GpuInstruction("wgmma", INT8, "int32",    64,    8,    32,   128,    90),
 )
 # fmt: on
 FMA = INSTRUCTIONS[0]

@@ -126,6 +126,7 @@ class ConvTask:
     With `blocks`, it is a matmul whose weights are `BlockWeights`, and `types.operand` is the
     format of its activations.
     An int8 layer sums (source - source_zero) * weights exactly, and its padding adds nothing.
+    With a `prologue`, its source holds floats, and that term of `epilogue_sum` makes each a byte.
     """
 
     shape: ConvShape
@@ -137,6 +138,7 @@ class ConvTask:
     is_exact: bool = False
     blocks: BlockFormat | None = None
     source_zero: int = 0
+    prologue: Value | None = None
 
     @property
     def layout(self) -> BlockLayout:

@@ -26,6 +26,7 @@ from targets.plan.precision import Precisions
 from targets.plan.products.cached_attention import lower_cached_attention
 from targets.plan.products.matmuls import lower_matmul
 from targets.plan.products.repeats import index_before_reshape, is_repeated, only_feeds_matmuls
+from targets.plan.quantized import prologue_of
 from targets.plan.siblings import extents_of, merged_fusion, strides_within
 
 
@@ -179,8 +180,11 @@ class _Lowering:
         self, fusion: Fusion, place: Strided, parameter: Parameter, into: relax.Var | None = None
     ) -> relax.Var:
         order = fusion.source.view.channels_last_order()
+        may_quantize = fusion.is_int8 and self._calls.library.takes_prologue(fusion.shape)
+        prologue = prologue_of(fusion.source.value, self._buffers.of) if may_quantize else None
+        read = replace(fusion.source, value=prologue.source) if prologue else fusion.source
         buffers, (source, *operands) = zip(
-            self._read(fusion.source, order), *map(self._read, fusion.operands), strict=True
+            self._read(read, order), *map(self._read, fusion.operands), strict=True
         )
         result = KernelOperand(parameter, fusion.view.placement(place.strides, place.offset))
         types = replace(self._plan.types_of(fusion), result=parameter.dtype)
@@ -195,11 +199,13 @@ class _Lowering:
             is_exact,
             blocks=fusion.blocks,
             source_zero=fusion.source_zero,
+            prologue=prologue.term if prologue else None,
         )
         if isinstance(weights := fusion.weights, ComputedWeights):
             dense = self._buffers.stored(weights.value, plain_order(weights.shape))
             weights = replace(weights, value=dense.buffer)
         computed = [*(node.var for node in fusion.nodes), *fusion.inlined]
+        computed += prologue.computed if prologue else ()
         return self._calls.call(task, buffers, computed, into, weights)
 
     def _convolve_together(self, group: list[Fusion]) -> None:

@@ -1,16 +1,20 @@
 """What the planner must recognise in a quantized graph, so that its tensors stay in 8 bits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import tvm
 from tvm import relax
 
+from targets.ir.conv_task import epilogue_sum
 from targets.ir.dtypes import BYTE_TYPES, FP32
 from targets.ir.indexing import own_axes
+from targets.ir.strided import Strided
 from targets.ir.tasks import Declined
 from targets.ir.terms import Binary, Cast, Constant, Element, Op, Term, Value, binary, constant
-from targets.ir.traversal import rebuilt
+from targets.ir.traversal import rebuilt, substituted
 from targets.plan.formulas import Formula
+from targets.plan.inlining import Deferred
 
 # The types of an epilogue's operands, and of its result, in a graph that has int8 layers.
 EPILOGUE_TYPES = (FP32.dtype, "int32", *BYTE_TYPES)
@@ -56,6 +60,36 @@ def is_cheap_operand(value: relax.Expr, makers: Makers, depth: int = 3) -> bool:
         )
         for read in formula.reads
     )
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """`term` makes a byte of each float of `source`, and so stands for the `computed` values."""
+
+    source: relax.Expr
+    term: Value
+    computed: tuple[relax.Expr, ...]
+
+
+def prologue_of(
+    value: relax.Expr, lookup: Callable[[relax.Expr], Strided | Deferred]
+) -> Prologue | None:
+    """If these bytes are yet to be made, each from the same element of floats that are stored."""
+    element = epilogue_sum(FP32.dtype)
+    steps: list[tuple[relax.Expr, Formula]] = []
+    while isinstance(found := lookup(value), Deferred):
+        formula = found.formula
+        is_in_place = [read.index for read in formula.reads] == [own_axes(formula.shape)]
+        if not is_in_place or not formula.is_elementwise or formula.is_slow:
+            return None
+        steps.insert(0, (value, formula))
+        value = formula.inputs[formula.reads[0].source]
+    if not steps or str(value.ty.dtype) != element.dtype:
+        return None
+    term: Value = element
+    for _, formula in steps:
+        term = substituted(formula.body, {formula.reads[0]: term})
+    return Prologue(value, term, tuple(each for each, _ in steps))
 
 
 def with_reciprocals(epilogue: Value) -> Value:

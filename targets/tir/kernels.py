@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from tvm import tirx
 
+from targets.ir.conv_task import ConvShape
 from targets.ir.formula_task import FormulaTask, Parameter
 from targets.ir.tasks import Task
 
@@ -91,6 +92,8 @@ class KernelLibrary:
     has_blocks: bool = False
     # Whether it has int8 layers, and takes 8-bit tensors in any epilogue.
     has_int8: bool = False
+    # Whether an int8 layer of this shape can quantize its source as it reads it.
+    takes_prologue: Callable[[ConvShape], bool] = lambda _: False
     # Whether its fp32 layers may multiply on tensor cores.
     compensates: bool = False
     # Whether a dynamic kernel also has tilings for sizes above its hints.

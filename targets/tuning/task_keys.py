@@ -142,6 +142,7 @@ def _spelt_record(x: object) -> tuple[str, dict[str, object]]:
                 "shape": x.shape, "source": x.source, "epilogue": x.epilogue,
                 "operands": x.operands, "result": x.result, **_spelt_types(x.types),
                 **({"source_zero": x.source_zero} if x.source_zero else {}),
+                **({"prologue": x.prologue} if x.prologue else {}),
                 **({"blocks": x.blocks} if x.blocks else {}),
             }  # fmt: skip
         case BlockFormat():

@@ -47,8 +47,22 @@ __device__ __forceinline__ void multiply_fragments(float* d, const unsigned* a, 
   }
 }
 
-template <Precision P, int Down, int Across, class Left, class Right, bool RightIsRounded>
-__device__ __forceinline__ void multiply_on_tensor_cores(float* sums, unsigned left, int top,
+template <Precision P>
+__device__ __forceinline__ void multiply_fragments(int* d, const unsigned* a, const unsigned* b) {
+#if __CUDA_ARCH__ >= 800
+  P == int8 ? mma_int8_k32(d, a, b) : mma_uint8_k32(d, a, b);
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {  // Turing takes 8 rows and 16 bytes at a time.
+    int* half = d + 2 * (i % 2);
+    P == int8 ? mma_int8_k16(half, a + i, b + i / 2) : mma_uint8_k16(half, a + i, b + i / 2);
+  }
+#endif
+}
+
+template <Precision P, int Down, int Across, class Left, class Right, bool RightIsRounded,
+          class Sum>
+__device__ __forceinline__ void multiply_on_tensor_cores(Sum* sums, unsigned left, int top,
                                                          int skipped, unsigned right) {
   const unsigned lane = lane_index();
   // Over an attention's wide head, the assembler would load and correct so far ahead that it
@@ -118,9 +132,10 @@ __device__ __forceinline__ void multiply_floats(float* sums, const unsigned char
 
 // sums += left[top...] times the transpose of right[first...], for Down by Across fragments.
 // The left matrix may be deeper than the right tile, which then meets it after `skipped` chunks.
-template <Precision P, int Down, int Across, class Left, class Right, bool RightIsRounded>
-__device__ __forceinline__ void multiply(float* sums, const unsigned char* left, int top,
-                                         int skipped, const unsigned char* right, int first) {
+template <Precision P, int Down, int Across, class Left, class Right, bool RightIsRounded,
+          class Sum>
+__device__ __forceinline__ void multiply(Sum* sums, const unsigned char* left, int top, int skipped,
+                                         const unsigned char* right, int first) {
   right += first * Right::kPitch;
   if constexpr (P == fp32) {
     multiply_floats<Down, Across, Left, Right>(sums, left, top, skipped, right);
@@ -136,8 +151,8 @@ __device__ __forceinline__ void multiply(float* sums, const unsigned char* left,
 }
 
 // A warp's sums to a plain matrix in shared memory, or to its transpose.
-template <int Down, int Across, int Pitch, bool Transposed>
-__device__ __forceinline__ void lay_out(float* matrix, const float* sums, int top, int first) {
+template <int Down, int Across, int Pitch, bool Transposed, class Sum>
+__device__ __forceinline__ void lay_out(Sum* matrix, const Sum* sums, int top, int first) {
 #pragma unroll
   for (int i = 0; i < 2 * Down * Across; ++i) {
     const int row = top + 16 * (i / 2 / Across) + 8 * (i % 2) + lane_index() / 4;

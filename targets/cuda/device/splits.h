@@ -16,16 +16,17 @@ __device__ __forceinline__ bool arrives_last(float* counter, unsigned count) {
 }
 
 // True in that last block, whose `sums` are then the whole. The counter starts and ends at zero.
-template <int Count, int Threads>
-__device__ __forceinline__ bool join_splits(float* sums, float* workspace, float* counter,
-                                            int split, int splits) {
+template <int Count, int Threads, class Sum>
+__device__ __forceinline__ bool join_splits(Sum* sums, float* workspace, float* counter, int split,
+                                            int splits) {
   // A run with so many tiles that it splits none may also have more than the workspace holds.
   if (splits == 1) return true;
   float4* parts = reinterpret_cast<float4*>(workspace) + threadIdx.x;
 #pragma unroll
   for (int i = 0; i < Count; i += 4) {
     __stcg(parts + (split * Count + i) / 4 * Threads,
-           make_float4(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]));
+           make_float4(same_bits<float>(sums[i]), same_bits<float>(sums[i + 1]),
+                       same_bits<float>(sums[i + 2]), same_bits<float>(sums[i + 3])));
   }
   if (!arrives_last(counter, splits)) return false;
 #pragma unroll
@@ -35,7 +36,8 @@ __device__ __forceinline__ bool join_splits(float* sums, float* workspace, float
 #pragma unroll
     for (int i = 0; i < Count; i += 4) {
       const float4 more = __ldcg(parts + (part * Count + i) / 4 * Threads);
-      sums[i] += more.x, sums[i + 1] += more.y, sums[i + 2] += more.z, sums[i + 3] += more.w;
+      sums[i] += same_bits<Sum>(more.x), sums[i + 1] += same_bits<Sum>(more.y);
+      sums[i + 2] += same_bits<Sum>(more.z), sums[i + 3] += same_bits<Sum>(more.w);
     }
   }
   return true;

@@ -3,66 +3,88 @@
 import re
 
 from targets.cuda.instructions import INSTRUCTIONS, GpuInstruction
-from targets.ir.dtypes import HALF_FORMATS, TF32
+from targets.ir.dtypes import INT8, TF32
 
-_PTX_TYPES = {"fp16": "f16", "bf16": "bf16", "tf32": "tf32"}
+_PTX_TYPES = {"fp16": "f16", "bf16": "bf16", "tf32": "tf32", "int8": "s8", "uint8": "u8"}
+# For each type of sums: its names in C++ and PTX, and its constraint in an `asm` statement.
+_SUMS = {"float32": ("float", "f32", "+f"), "int32": ("int", "s32", "+r")}
 _WARPGROUP_USES = re.compile(r"start_from_(?:tiles|registers)<[\w:]+, (\d+)")
 _REGISTER_BYTES = 4
 
 
 def warp_functions() -> str:
     """One for each `mma`, with a name such as `mma_fp16_k16`."""
-    functions = "".join(_warp_function(each) for each in INSTRUCTIONS if each.name == "mma")
+    functions = "".join(_warp_function(*form) for form in _forms("mma"))
     return f"namespace tvmp {{\n{functions}}}\n"
 
 
-def _warp_function(mma: GpuInstruction) -> str:
+def _forms(name: str) -> list[tuple[GpuInstruction, str]]:
+    """Each such instruction, with each format that its left factor may have."""
+    return [
+        (each, left)
+        for each in INSTRUCTIONS
+        for left in (("int8", "uint8") if each.operand == INT8 else (each.operand.name,))
+        if each.name == name
+    ]
+
+
+def _types(instruction: GpuInstruction, left: str) -> str:
+    _, sums, _ = _SUMS[instruction.accumulator]
+    return f"{sums}.{_PTX_TYPES[left]}.{_PTX_TYPES[instruction.operand.name]}"
+
+
+def _warp_function(mma: GpuInstruction, left_format: str) -> str:
     per_thread = mma.depth * mma.operand.bytes // _REGISTER_BYTES
     sums = mma.rows * mma.columns // mma.threads
     left, right = (side * per_thread // mma.threads for side in (mma.rows, mma.columns))
-    kind, shape = _PTX_TYPES[mma.operand.name], f"m{mma.rows}n{mma.columns}k{mma.depth}"
+    (sum_type, kind, bound), shape = (
+        _SUMS[mma.accumulator],
+        f"m{mma.rows}n{mma.columns}k{mma.depth}",
+    )
     d, a, b = _numbered(0, sums), _numbered(sums, left), _numbered(sums + left, right)
     return (
-        f"__device__ __forceinline__ void mma_{mma.operand.name}_k{mma.depth}("
-        "float* d, const unsigned* a, const unsigned* b) {\n"
-        f'  asm volatile("mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 "\n'
+        f"__device__ __forceinline__ void mma_{left_format}_k{mma.depth}("
+        f"{sum_type}* d, const unsigned* a, const unsigned* b) {{\n"
+        f'  asm volatile("mma.sync.aligned.{shape}.row.col.{_types(mma, left_format)}.{kind} "\n'
         f'    "{d}, {a}, {b}, {d};"\n'
-        f"    : {_bound('+f', 'd', sums)} : {_bound('r', 'a', left)}, {_bound('r', 'b', right)});\n"
+        f"    : {_bound(bound, 'd', sums)}\n"
+        f"    : {_bound('r', 'a', left)}, {_bound('r', 'b', right)});\n"
         "}\n"
     )
 
 
 def warpgroup_functions(kernels: str) -> str:
     """`Warpgroup` of warpgroups.h, for each width that this CUDA source uses."""
-    forms = [(each, False) for each in INSTRUCTIONS if each.is_for_warpgroups]
-    forms += [(each, True) for each, _ in forms if each.operand in HALF_FORMATS]
+    forms = [(*form, False) for form in _forms("wgmma")]
+    forms += [(each, left, True) for each, left, _ in forms if each.operand != TF32]
     widths = sorted({int(across) for across in _WARPGROUP_USES.findall(kernels)})
     return "".join(
         f"template <> struct tvmp::Warpgroup<{across}> {{\n"
-        + "".join(_warpgroup_function(wgmma, across, from_tile) for wgmma, from_tile in forms)
+        + "".join(_warpgroup_function(*form, across) for form in forms)
         + "};\n"
         for across in widths
     )
 
 
-def _warpgroup_function(wgmma: GpuInstruction, across: int, from_tile: bool) -> str:
+def _warpgroup_function(wgmma: GpuInstruction, left: str, from_tile: bool, across: int) -> str:
     """The left factor is a descriptor of a tile in shared memory, or else it is in registers."""
-    kind, columns = _PTX_TYPES[wgmma.operand.name], across * wgmma.columns
+    (sum_type, _, bound), columns = _SUMS[wgmma.accumulator], across * wgmma.columns
     sums = wgmma.rows * columns // wgmma.threads
     if from_tile:
         parameter, a, inputs = "unsigned long long a", f"%{sums + 2}", '"l"(a)'
     else:
         parameter, a, inputs = "const unsigned* a", _numbered(sums + 2, 4), _bound("r", "a", 4)
-    # Neither factor is negated. Nor is either transposed, where the instruction asks.
-    options = "1, 1" + ("" if wgmma.operand == TF32 else ", 0, 0" if from_tile else ", 0")
+    # Where the instruction asks, neither factor is negated, and neither is transposed.
+    for_halves = ", 1, 1, 0, 0" if from_tile else ", 1, 1, 0"
+    options = {INT8: "", TF32: ", 1, 1"}.get(wgmma.operand, for_halves)
     shape = f"m{wgmma.rows}n{columns}k{wgmma.depth}"
     return (
-        f"  __device__ __forceinline__ static void {kind}("
-        f"float* d, {parameter}, unsigned long long b, int keep) {{\n"
+        f"  __device__ __forceinline__ static void {_PTX_TYPES[left]}("
+        f"{sum_type}* d, {parameter}, unsigned long long b, int keep) {{\n"
         f'    asm volatile("{{ .reg .pred keep; setp.ne.b32 keep, %{sums + 1}, 0; "\n'
-        f'      "wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind} "\n'
-        f'      "{_numbered(0, sums)}, {a}, %{sums}, keep, {options}; }}"\n'
-        f'      : {_bound("+f", "d", sums)} : "l"(b), "r"(keep), {inputs});\n'
+        f'      "wgmma.mma_async.sync.aligned.{shape}.{_types(wgmma, left)} "\n'
+        f'      "{_numbered(0, sums)}, {a}, %{sums}, keep{options}; }}"\n'
+        f'      : {_bound(bound, "d", sums)} : "l"(b), "r"(keep), {inputs});\n'
         "  }\n"
     )
 

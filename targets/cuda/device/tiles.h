@@ -35,10 +35,14 @@ __device__ __forceinline__ void publish(unsigned char* tile, int row, int chunk,
 }
 
 #if __CUDA_ARCH__ >= 800
-// Global memory to a chunk, past the registers. Zeros where it is not `present`.
-template <class Layout>
+// Global memory to a chunk, past the registers. Bytes of `Fill` where it is not `present`.
+template <class Layout, int Fill = 0>
 __device__ __forceinline__ void start_copy(unsigned char* tile, int row, int chunk,
                                            const void* source, bool present) {
+  if (Fill != 0 && !present) {  // The copy can fill only with zeros.
+    *reinterpret_cast<uint4*>(tile + Layout::offset(row, chunk)) = repeated<uint4>(Fill);
+    return;
+  }
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :
                : "r"(shared_address(tile) + Layout::offset(row, chunk)),

@@ -2,11 +2,16 @@
 
 namespace tvmp {
 
-// `compensated` is float32 on tensor cores. See compensation.h.
-enum Precision { fp32, tf32, fp16, bf16, compensated };
+// `compensated` is float32 on tensor cores. See compensation.h. In `int8` and `uint8`, the name is
+// the left factor's type, and the right one is signed.
+enum Precision { fp32, tf32, fp16, bf16, compensated, int8, uint8 };
 
 template <int Bytes>
 struct Bits;
+template <>
+struct Bits<1> {
+  using Type = unsigned char;
+};
 template <>
 struct Bits<2> {
   using Type = unsigned short;
@@ -50,6 +55,10 @@ template <>
 struct Format<bf16> {
   using Type = unsigned short;
 };
+template <>
+struct Format<int8> {
+  using Type = signed char;
+};
 template <Precision P>
 using Element = typename Format<P>::Type;
 
@@ -88,15 +97,31 @@ __device__ __forceinline__ unsigned narrowed(float low, float high) {
 #endif
 }
 
+template <class W>
+__device__ __forceinline__ W repeated(unsigned char byte) {
+  const unsigned four = byte * 0x01010101u, words[] = {four, four, four, four};
+  W word;
+  memcpy(&word, words, sizeof(W));
+  return word;
+}
+
+template <class To, class From>
+__device__ __forceinline__ To same_bits(From value) {
+  To result;
+  memcpy(&result, &value, sizeof(To));
+  return result;
+}
+
 // Memory to registers, `Width` neighbours at a time, each lot `step` on from the last.
-// Zeros where the values are not `present`.
-template <int Count, int Width, class T, class Step>
+// Where the values are not `present`, each of their bytes is `Fill`.
+template <int Count, int Width, int Fill = 0, class T, class Step>
 __device__ __forceinline__ void fetch(T* held, const T* source, Step step, bool present) {
   using W = Word<T, Width>;
   constexpr int kEach = sizeof(W) / sizeof(T);
 #pragma unroll
   for (int i = 0; i < Count; i += kEach) {
     W word = {};
+    if constexpr (Fill != 0) word = repeated<W>(Fill);
     if (present) word = *reinterpret_cast<const W*>(source + i / Width * step + i % Width);
     memcpy(held + i, &word, sizeof(W));
   }
@@ -166,8 +191,8 @@ __device__ __forceinline__ void store(To* destination, const From* values) {
 }
 
 // Over each `Size` neighbouring threads of a warp.
-template <int Size>
-__device__ __forceinline__ float team_sum(float value) {
+template <int Size, class T>
+__device__ __forceinline__ T team_sum(T value) {
 #pragma unroll
   for (int distance = Size / 2; distance; distance /= 2) {
     value += __shfl_xor_sync(~0u, value, distance);

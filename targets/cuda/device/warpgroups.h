@@ -45,35 +45,47 @@ __device__ __forceinline__ void finish_products(float* sums) {
   for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-// sums += a b, in either format of 16 bits.
-template <Precision P, int Across, class A>
-__device__ __forceinline__ void start_halves(float* sums, A a, unsigned long long b) {
+template <int Count>
+__device__ __forceinline__ void finish_products(int* sums) {
+  wait_for_products<0>();
+#pragma unroll
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+}
+
+// sums += a b
+template <Precision P, int Across, class Sum, class A>
+__device__ __forceinline__ void start_product(Sum* sums, A a, unsigned long long b) {
   if constexpr (P == fp16) {
     Warpgroup<Across>::f16(sums, a, b, true);
-  } else {
+  } else if constexpr (P == bf16) {
     Warpgroup<Across>::bf16(sums, a, b, true);
+  } else if constexpr (P == int8) {
+    Warpgroup<Across>::s8(sums, a, b, true);
+  } else if constexpr (P == uint8) {
+    Warpgroup<Across>::u8(sums, a, b, true);
+  } else {
+    Warpgroup<Across>::tf32(sums, a, b, true);
   }
 }
 
-// Starts sums += left[top...] times the transpose of right[first...], for tiles of 16 bits.
-template <Precision P, int Across, class Left, class Right>
-__device__ __forceinline__ void start_from_tiles(float* sums, const unsigned char* left, int top,
+// Starts sums += left[top...] times the transpose of right[first...], for tiles of 8 or 16 bits.
+template <Precision P, int Across, class Left, class Right, class Sum>
+__device__ __forceinline__ void start_from_tiles(Sum* sums, const unsigned char* left, int top,
                                                  const unsigned char* right, int first) {
   release_registers();
 #pragma unroll
   for (int chunk = 0; chunk < Right::kChunks; chunk += 2) {
-    start_halves<P, Across>(sums, descriptor<Left>(left, top / 64 * 64, chunk),
-                            descriptor<Right>(right, first, chunk));
+    start_product<P, Across>(sums, descriptor<Left>(left, top / 64 * 64, chunk),
+                             descriptor<Right>(right, first, chunk));
   }
   commit_products();
 }
 
 // The same for a left matrix that must pass through registers, to be gathered, rounded or split.
 // A compensated product replaces the sums, and finds the right tile's corrections in `fine_right`.
-template <Precision P, int Across, class Left, class Right>
-__device__ __forceinline__ void start_from_registers(float* sums, const unsigned char* left,
-                                                     int top, int skipped,
-                                                     const unsigned char* right,
+template <Precision P, int Across, class Left, class Right, class Sum>
+__device__ __forceinline__ void start_from_registers(Sum* sums, const unsigned char* left, int top,
+                                                     int skipped, const unsigned char* right,
                                                      const unsigned char* fine_right, int first) {
   const unsigned lane = lane_index();
   unsigned a[2 * Right::kChunks];
@@ -93,11 +105,7 @@ __device__ __forceinline__ void start_from_registers(float* sums, const unsigned
       Warpgroup<Across>::bf16(sums, fine, descriptor<Right>(fine_right, first, chunk), chunk > 0);
       release_registers();  // Only products of one shape may follow each other without it.
     }
-    if constexpr (P == fp16 || P == bf16) {
-      start_halves<P, Across>(sums, own, b);
-    } else {
-      Warpgroup<Across>::tf32(sums, own, b, true);
-    }
+    start_product<P, Across>(sums, own, b);
   }
   commit_products();
 }

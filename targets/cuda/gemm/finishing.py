@@ -95,7 +95,7 @@ def write_sums(
 ) -> None:
     """It takes over the shared memory."""
     results = to.results(1 if to.along_rows else COLUMNS_AT_ONCE, SLOTS)
-    matrix, pitch = shared_view(memory, FRAGMENT.accumulator), shape.pitch(to.along_rows)
+    matrix, pitch = shared_view(memory, dtype := str(sums.dtype)), shape.pitch(to.along_rows)
     synchronize()
     lay_out = named("lay_out", shape.down, shape.across, pitch, to.along_rows)
     call(lay_out, pointer(matrix), pointer(sums), *warp_corner(shape, thread))
@@ -126,9 +126,9 @@ def write_sums(
         with T.serial(slots, unroll=True) as slot:
             target, column, within, *conditions = place(lot * slots + slot)
             with when(all_of(*conditions)):
-                values = registers(results.count)
-                load = named("load_floats", results.count)
-                call(load, pointer(values), pointer(matrix, within), True)
+                values = registers(results.count, dtype)
+                load = named("fetch", results.count, results.count)
+                call(load, pointer(values), pointer(matrix, within), 0, True)
                 results.store(slot, target, column, values)
 
 
@@ -222,7 +222,7 @@ class _RegisterWriter:
         count, across = self._results.count, self._tiling.shape.across
         target, column, *conditions = self._place(item)
         with when(all_of(*conditions)):
-            values, row = registers(count), item % self._rows
+            values, row = registers(count, str(sums.dtype)), item % self._rows
             with T.serial(count, unroll=True) as i:
                 own = item // self._rows * count + i
                 at = 4 * (row // 2 * across + own // 2) + 2 * (row % 2) + own % 2

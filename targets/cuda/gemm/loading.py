@@ -157,14 +157,20 @@ class Loader:
 
     def _load(self, held: Expr, place: Expr, present: Expr) -> None:
         feed, stride = self._feed, self._source.stride
-        call(named("fetch", feed.run, feed.width), held, place, stride * feed.width, present)
+        call(
+            named("fetch", feed.run, feed.width, feed.fill),
+            held,
+            place,
+            stride * feed.width,
+            present,
+        )
 
     def fetch(self, step: Expr, slot: Expr) -> None:
         feed, tiles = self._feed, self._tiles
         with self._each_turn() as (turn, row, chunk):
             with self._each_run(step, turn, chunk) as (run, place, present):
                 if self.is_async:
-                    copy = named("start_copy", tiles.layout)
+                    copy = named("start_copy", tiles.layout, feed.fill)
                     call(copy, tiles.at(slot), row, chunk, place, present)
                 else:
                     held = pointer(self._held, turn * feed.length + run * feed.run)

@@ -31,7 +31,7 @@ class WarpProducts:
     def __init__(self, tiling: Tiling, factors: Factors, thread: Expr) -> None:
         self._tiling, self._factors = tiling, factors
         self._layouts = factors.left.layout, factors.right.layout
-        self._sums = registers(tiling.shape.sums, fill=0)
+        self._sums = registers(tiling.shape.sums, tiling.instruction.accumulator, fill=0)
         self._top, self._first = warp_corner(tiling.shape, thread)
 
     def summed(self, pipeline: Pipeline) -> Buffer:

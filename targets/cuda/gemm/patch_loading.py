@@ -14,10 +14,13 @@ from targets.cuda.tiling.patches import Halo, Planes
 from targets.ir.conv_task import KernelOperand
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.rounding import ceil_div
+from targets.ir.terms import Value
 from targets.ir.views import CHANNEL
+from targets.tir.arithmetic import Arithmetic
+from targets.tir.epilogue import apply_epilogue
 from targets.tir.intrinsics import to_stored
 from targets.tir.loops import unravel_index, when
-from targets.tir.scalars import all_of
+from targets.tir.scalars import all_of, literal, select
 
 MAX_UNROLLED_TURNS = 16
 
@@ -46,14 +49,29 @@ def _cell_of(item: Expr, layers: int, spans: tuple[int, int], layers_first: bool
     return [layer, column, row]
 
 
+def _element(place: Expr, present: Expr, feed: Feed, prologue: Value | None) -> Expr:
+    if feed.has_bytes and prologue is None:
+        held = registers(1, feed.dtype)
+        call(named("fetch", 1, 1, feed.fill), pointer(held), place, 0, present)
+        return held[0]
+    call(named("load_floats", 1), pointer(held := registers(1)), place, present)
+    if prologue is None:
+        return held[0]
+    padding = literal(np.uint8(feed.fill).view(feed.dtype).item(), feed.dtype)
+    return select(present, apply_epilogue(prologue, held[0], (), Arithmetic("local")), padding)
+
+
 class GatheredPlanes:
-    """The source of a thin layer's left tiles."""
+    """The source of a thin layer's left tiles. Any `prologue` is applied as they are filled."""
 
     stride = 0
 
-    def __init__(self, planes: Planes, region: Region, block: Block) -> None:
+    def __init__(
+        self, planes: Planes, region: Region, block: Block, prologue: Value | None
+    ) -> None:
         self._planes, self._depth_per_step = planes, block.tiling.depth
-        dtype, threads = planes.operand.dtype, block.tiling.shape.threads
+        feed, threads = block.tiling.problem.left, block.tiling.shape.threads
+        dtype = feed.dtype
         self.buffer = shared_view(block.memory, dtype)
         self._start = block.tiling.tile_bytes // np.dtype(dtype).itemsize
         channels, is_last = planes.shape.channels, region.stored.placement.stride(CHANNEL) == 1
@@ -63,11 +81,11 @@ class GatheredPlanes:
             item = turn * threads + block.thread
             channel, column, row = _cell_of(item, channels, planes.spans, is_last)
             y, x, is_inside = planes.in_image(region.corner, row, column)
-            value, at = registers(1), pointer(region.buffer, region.address(channel, y, x))
-            call(named("load_floats", 1), pointer(value), at, all_of(item < count, is_inside))
+            at = pointer(region.buffer, region.address(channel, y, x))
+            value = _element(at, all_of(item < count, is_inside), feed, prologue)
             with when(item < count):
                 place = self._start + channel * planes.plane + planes.cell(row, column)
-                T.buffer_store(self.buffer, to_stored(value[0], dtype), [place])
+                T.buffer_store(self.buffer, to_stored(value, dtype), [place])
         synchronize()
 
     def describe(self, row: Expr) -> tuple[Expr, ...]:
@@ -116,11 +134,18 @@ def filled_halo(halo: Halo, region: Region, feed: Feed, block: Block) -> Residen
                 if held is None:
                     with when(exists):
                         cell = halo.cell(row, column)
-                        call(named("start_copy", layout), start, cell, chunk, source, present)
+                        call(
+                            named("start_copy", layout, feed.fill),
+                            start,
+                            cell,
+                            chunk,
+                            source,
+                            present,
+                        )
                 else:
                     step = in_kernel(region.stored.placement.whole_stride(CHANNEL)) * feed.width
                     to = pointer(held, slot * feed.length + run * feed.run)
-                    call(named("fetch", feed.run, feed.width), to, source, step, present)
+                    call(named("fetch", feed.run, feed.width, feed.fill), to, source, step, present)
         if held is not None:
             with T.serial(at_once, unroll=True) as slot:
                 chunk, column, row, exists = place(lot * at_once + slot)

@@ -12,7 +12,7 @@ from targets.cuda.primitives.addressing import Pixel
 from targets.cuda.primitives.launch import THREADS, launch
 from targets.cuda.primitives.results import conv_results
 from targets.ir.conv_task import ConvTask
-from targets.ir.dtypes import DType, stored_as
+from targets.ir.dtypes import INT8, DType, stored_as
 from targets.ir.expressions import Buffer, Expr
 from targets.ir.formula_task import Parameter
 from targets.ir.indexing import MAX_ELEMENTS, product, split, static, stride_along
@@ -31,8 +31,10 @@ Element = Callable[[Sequence[Buffer], Expr, Expr, Expr], Expr]
 
 
 def tvm_candidates(task: ConvTask | MatmulTask) -> Iterator[Candidate]:
-    """Only for static sizes, and for matrices that lie at equal steps."""
-    if find_all(Symbol, task):
+    """Only for plain floats, static sizes, and matrices that lie at equal steps."""
+    if find_all(Symbol, task) or task.types.operand == INT8:
+        return
+    if isinstance(task, ConvTask) and task.blocks:
         return
     if isinstance(task, MatmulTask) and any(
         stride_along(matrix.start, axis) is None

@@ -20,7 +20,7 @@ from targets.cuda.primitives.results import conv_results
 from targets.cuda.spec import CudaSpec
 from targets.cuda.tiling.feeds import chunk_length
 from targets.ir.conv_task import ConvShape, ConvTask
-from targets.ir.dtypes import FP16, stored_as
+from targets.ir.dtypes import FP16, INT8, stored_as
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.formula_task import Parameter
 from targets.ir.indexing import size_hint
@@ -118,7 +118,8 @@ def _emit_launch(task: ConvTask, share: _Share, buffers: list[Buffer]) -> None:
 def _kernel(task: ConvTask, share: _Share, gpu: CudaSpec) -> Kernel:
     shape = task.shape
     # A depthwise layer has so few weights that rounding them would only add error and conversions.
-    dtype = task.types.accumulator if shape.group_channels == 1 else task.types.operand.dtype
+    stays_wide = shape.group_channels == 1 and task.types.operand != INT8
+    dtype = task.types.accumulator if stays_wide else task.types.operand.dtype
     shares = (_Share(shape, share.filters, columns) for columns in COLUMNS)
     widest = next(each for each in shares if each.is_possible)
 
@@ -139,11 +140,18 @@ def _kernel(task: ConvTask, share: _Share, gpu: CudaSpec) -> Kernel:
     return Kernel("depthwise", function, pack)
 
 
+def _load(task: ConvTask, count: int, zero: int = 0) -> str:
+    """The function that reads so many factors, as the type that they are summed in."""
+    is_int8 = task.types.operand == INT8
+    return named("load_bytes", count, zero) if is_int8 else named("load_floats", count)
+
+
 def _sums(
     task: ConvTask, share: _Share, source: Buffer, weights: Buffer, first: Pixel, filter_: Expr
 ) -> Buffer:
     shape, across, count = task.shape, task.shape.columns, share.filters
-    sums, depth = registers(share.columns * count, fill=0), shape.group_channels
+    dtype, depth = task.types.accumulator, shape.group_channels
+    sums = registers(share.columns * count, dtype, fill=0)
     channel = let(filter_ // shape.group_filters * depth)
     lines = shape.planes.taps * shape.rows.taps
     with T.serial(lines, unroll=shape.taps * depth <= MAX_UNROLLED_DEPTH) as line:
@@ -151,8 +159,8 @@ def _sums(
         for tap in range(across.taps):
             with T.serial(depth, unroll=True) as c:
                 at = ((line * across.taps + tap) * depth + c) * shape.filters + filter_
-                factors = registers(count)
-                call(named("load_floats", count), pointer(factors), pointer(weights, at), True)
+                factors = registers(count, dtype)
+                call(_load(task, count), pointer(factors), pointer(weights, at), True)
                 with T.serial(count, unroll=True) as i:
                     for column in range(share.columns):
                         slot = share.offsets.index(column * across.stride + tap * across.dilation)
@@ -171,7 +179,7 @@ def _line_of_inputs(
     taps = (*reversed(unravel_index(line, shape.rows.taps)), 0)
     indices = zip((first.plane, first.row, first.column), shape.windows, taps, strict=True)
     z, y, left = (let(i * w.stride - w.pad_before + t * w.dilation) for i, w, t in indices)
-    inputs = registers(len(share.offsets) * share.channels)
+    inputs = registers(len(share.offsets) * share.channels, task.types.accumulator)
     for slot, offset in enumerate(share.offsets):
         pairs = zip((z, y, left + offset), shape.windows, strict=True)
         present = all_of(*(all_of(i >= 0, i < in_kernel(w.size)) for i, w in pairs))
@@ -179,5 +187,5 @@ def _line_of_inputs(
         with T.serial(share.channels // width, unroll=True) as part:
             at = pointer(source, pixel + placement.offset(CHANNEL, channel + part * width))
             held = pointer(inputs, slot * share.channels + part * width)
-            call(named("load_floats", width), held, at, present)
+            call(_load(task, width, task.source_zero), held, at, present)
     return inputs

@@ -16,19 +16,20 @@ from targets.cuda.device import synchronize
 from targets.cuda.primitives.lanes import LaneEvaluator, is_aligned
 from targets.cuda.primitives.launch import THREADS, THREADS_TO_FILL, launch
 from targets.cuda.spec import WARP, CudaSpec
+from targets.ir.dtypes import BYTE_TYPES
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.formula_task import FormulaTask, Stage, addresses_in, runs_along
 from targets.ir.indexing import iterations, volume
 from targets.ir.rounding import ceil_div
-from targets.ir.terms import Axis, Reduce, Value, axes_of
-from targets.ir.traversal import walk
+from targets.ir.terms import Axis, Load, Reduce, Value, axes_of, dtype_of
+from targets.ir.traversal import find_all, walk
 from targets.tir.arithmetic import Arithmetic, Cell
 from targets.tir.evaluation import accumulate, can_vectorize
 from targets.tir.kernels import Candidate, Kernel
 from targets.tir.loops import kernel_function, let, unravel_index, when
 
 _SHUFFLED_TYPES = ("float32", "float64", "int32", "int64", "uint32", "uint64")
-LANES = 4
+LANES, BYTE_LANES = 4, (16, 8)
 TEAMS = (WARP, 128, 512)
 # A member of a larger team should still have this many elements of its row.
 ELEMENTS_PER_MEMBER = 16
@@ -74,7 +75,9 @@ def _plan(stage: Stage, gpu: CudaSpec) -> _Plan:
 
     shared = [reduction for reduction in stage.reductions if needs_team(reduction)]
     if not shared:
-        return _Plan(len(stage.axes), 1, LANES if iterations(stage.axes) >= enough * LANES else 1)
+        widths = (*_byte_lanes(stage), LANES)
+        lanes = next((n for n in widths if iterations(stage.axes) >= enough * n), 1)
+        return _Plan(len(stage.axes), 1, lanes)
     depth = max(map(stage.depth, shared))
     length = max(iterations(stage.axes[depth:]), *(iterations(r.over) for r in shared))
     rows, team = iterations(stage.axes[:depth]), WARP
@@ -82,6 +85,21 @@ def _plan(stage: Stage, gpu: CudaSpec) -> _Plan:
         if rows * team < enough * LANES and length >= larger * ELEMENTS_PER_MEMBER:
             team = larger
     return _Plan(depth, team, LANES if length >= LANES * team else 1)
+
+
+def _byte_lanes(stage: Stage) -> list[int]:
+    """The widths beyond `LANES` that suit it, if it only reads and writes 8-bit tensors."""
+    loads = [each for each in find_all(Load, stage.value) if axes_of(each.address)]
+    if not stage.axes or any(dtype_of(x) not in BYTE_TYPES for x in (stage.value, *loads)):
+        return []
+    addresses = stage.address, *(each.address for each in loads)
+    terms = len(walk(stage.value))
+    return [
+        lanes
+        for lanes in BYTE_LANES
+        if terms * lanes <= MAX_TERMS_IN_LANES * 2 * LANES
+        and all(is_aligned(address, stage.axes[-1], lanes) for address in addresses)
+    ]
 
 
 def _kernel(task: FormulaTask, plans: tuple[_Plan, ...]) -> Kernel:

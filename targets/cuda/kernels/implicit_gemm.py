@@ -3,6 +3,7 @@
 Depth runs through the channels of each tap in turn, so a channels-last input is read in chunks.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -16,7 +17,8 @@ from targets.cuda.gemm.loading import Source, limit_unless_whole
 from targets.cuda.gemm.multiplying import Resident
 from targets.cuda.gemm.patch_loading import GatheredPlanes, Region, filled_halo
 from targets.cuda.gemm.weights import FilterRows, PackedWeights
-from targets.cuda.instructions import GpuInstruction, instructions_for
+from targets.cuda.gemm.zero_points import offset_buffers, padding_byte, with_offsets
+from targets.cuda.instructions import FRAGMENT, GpuInstruction, instructions_for
 from targets.cuda.primitives.addressing import Pixel, as_int32, channel_width, common_factor
 from targets.cuda.primitives.launch import ONE_LAUNCH
 from targets.cuda.primitives.limits import require_32_bits
@@ -28,11 +30,11 @@ from targets.cuda.tiling.patches import Halo, Patch, Planes
 from targets.cuda.tiling.ranking import ranked_tilings, with_tma
 from targets.cuda.tiling.size_ranges import SizeRange, size_ranges
 from targets.ir.conv_task import ConvShape, ConvTask, KernelOperand, Window
-from targets.ir.dtypes import FP16
+from targets.ir.dtypes import FP16, INT8
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.indexing import size_hint, static
 from targets.ir.rounding import ceil_div, round_up
-from targets.ir.terms import is_slow
+from targets.ir.terms import dtype_of, is_slow
 from targets.ir.traversal import walk
 from targets.ir.views import CHANNEL, COLUMN, PLANE, ROW, Placement
 from targets.tir.evaluation import as_index
@@ -45,6 +47,8 @@ THIN_CHANNELS = 8
 # Channels that lie side by side in a result, below which pixels are the better neighbours.
 MIN_CHANNEL_RUN = 4
 TMA_CANDIDATES = 4
+# Such a layer has no other kernel, so its smallest patch must leave room for the tiles.
+MAX_QUANTIZED_PATCH_BYTES = 16 << 10
 
 Rows = Callable[[Expr], tuple[Pixel, Expr]]
 
@@ -67,12 +71,23 @@ def problems_of(task: ConvTask, gpu: CudaSpec) -> tuple[Problem, ...]:
     """The ways to pose it as a product."""
     shape = task.shape
     kinds: list[type[Patch] | None] = [None]
-    # Where the windows do not overlap, a patch would be no smaller than the tiles.
-    if shape.is_flat and any(w.taps > w.stride for w in shape.windows):
-        is_thin = shape.channels < THIN_CHANNELS and shape.groups == 1
-        kinds.append(Planes if is_thin else Halo)
+    if patch := _patch_for(shape):
+        kinds = [patch] if task.prologue else [None, patch]
     instructions = instructions_for(task.types, gpu, may_compensate=not task.is_exact)
     return tuple(_problem(task, kind, instructions) for kind in kinds)
+
+
+def _patch_for(shape: ConvShape) -> type[Patch] | None:
+    # Where the windows do not overlap, a patch would be no smaller than the tiles.
+    if not shape.is_flat or all(w.taps <= w.stride for w in shape.windows):
+        return None
+    return Planes if shape.channels < THIN_CHANNELS and shape.groups == 1 else Halo
+
+
+def takes_prologue(shape: ConvShape) -> bool:
+    """A thin layer reads its input one element at a time anyway, so it can quantize it too."""
+    is_thin = _patch_for(shape) is Planes
+    return is_thin and Planes.under(shape, INT8, FRAGMENT.rows).size <= MAX_QUANTIZED_PATCH_BYTES
 
 
 def _family(shape: ConvShape, tiling: Tiling) -> str:
@@ -93,7 +108,9 @@ def _problem(
     along_rows = not is_last or shape.group_channels == 1
     left = Feed(dtype, operand, run, channel_width(placement, run), along_rows)
     if kind is Planes:
-        left = Feed(operand.dtype, operand, 1, 1, along_rows=True, is_near=True)
+        dtype = dtype_of(task.prologue) if task.prologue else dtype
+        held = dtype if operand == INT8 else operand.dtype
+        left = Feed(held, operand, 1, 1, along_rows=True, is_near=True)
     elif kind is None and (width := _tap_width(task)) > 1:
         left = Feed(dtype, operand, common_factor(length, shape.columns.taps), width)
     channels = round_up(shape.group_channels, length if kind is Halo else 1)
@@ -102,9 +119,9 @@ def _problem(
         size_hint(shape.pixels),
         shape.group_filters,
         channels * shape.taps,
-        left,
+        dataclasses.replace(left, fill=padding_byte(task)),
         Feed.of_weights(operand),
-        _epilogue(task),
+        _epilogue(with_offsets(task)),
         instructions,
         left_pitch=shape.group_channels * np.dtype(dtype).itemsize,
         patch=None if kind is None else (kind, shape),
@@ -153,7 +170,11 @@ def _kernel(task: ConvTask, tiling: Tiling, gpu: CudaSpec) -> Kernel:
     shape, ranges = task.shape, ranges_of(task, tiling, gpu)
     pixels, scratch = in_kernel(shape.pixels), scratch_for(*(each.tiling for each in ranges))
     packed = PackedWeights(
-        shape.groups, shape.group_filters, tiling.problem.depth, task.types.operand
+        shape.groups,
+        shape.group_filters,
+        tiling.problem.depth,
+        task.types.operand,
+        task.source_zero,
     )
     extra = [packed.parameter, *([scratch.parameter] if scratch else ())]
 
@@ -206,8 +227,11 @@ def _emit_launch(
         )
 
         def results(most: int, slots: int) -> Results:
-            count, tensors = common_factor(most, shape.group_filters), [*operands, buffers[-1]]
-            return conv_results(task, tensors, count, slots, group * shape.group_filters)
+            count = common_factor(most, shape.group_filters)
+            tensors = [*operands, *offset_buffers(task, weights), buffers[-1]]
+            return conv_results(
+                with_offsets(task), tensors, count, slots, group * shape.group_filters
+            )
 
         limit = limit_unless_whole(shape.group_filters, columns)
         to = Destination(results, rows, first, limit, tiling.problem.epilogue.run == 0)
@@ -276,7 +300,7 @@ def _from_patch(
         return Pixel(image, 0, y, x), inside
 
     if isinstance(patch, Planes):
-        return GatheredPlanes(patch, region, block), rows
+        return GatheredPlanes(patch, region, block, task.prologue), rows
     assert isinstance(patch, Halo)
     return filled_halo(patch, region, block.tiling.problem.left, block), rows
 

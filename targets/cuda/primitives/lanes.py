@@ -10,6 +10,7 @@ from tvm.tirx.script import builder as T
 
 from targets.cuda.device import call, named, pointer, registers
 from targets.cuda.primitives.addressing import common_factor
+from targets.ir.dtypes import BYTE_TYPES, FP32
 from targets.ir.expressions import Buffer, Expr
 from targets.ir.indexing import split, stride_along
 from targets.ir.terms import Axis, Branch, Load, Reduce, Term, Value, dtype_of
@@ -54,7 +55,7 @@ class LaneEvaluator(Evaluator):
             for lane in range(self.count):
                 self._alone(lane, address, value).store(buffer, address, value)
             return
-        values = registers(self.count)
+        values = registers(self.count, dtype_of(value))
         for lane, each in enumerate(self.each(value)):
             T.buffer_store(values, each, [lane])
         call(named("store", self.count, True), place, pointer(values))
@@ -62,7 +63,9 @@ class LaneEvaluator(Evaluator):
     def _wide(self, buffer: Buffer, address: Value, dtype: str) -> Expr | None:
         """A pointer for one access, or None."""
         assert self._along is not None
-        if dtype != "float32" or not is_aligned(address, self._along, self.count):
+        if dtype not in (FP32.dtype, *BYTE_TYPES) or not is_aligned(
+            address, self._along, self.count
+        ):
             return None
         return pointer(buffer, self.value(split(address, self._along)[1]) + self._start)
 
@@ -81,8 +84,11 @@ class LaneEvaluator(Evaluator):
         if isinstance(term, Load):
             buffer = self.buffers[term.parameter]
             if (place := self._wide(buffer, term.address, term.dtype)) is not None:
-                values = registers(self.count)
-                call(named("load_floats", self.count), pointer(values), place, True)
+                values = registers(self.count, term.dtype)
+                load = named(
+                    "load_bytes" if term.dtype in BYTE_TYPES else "load_floats", self.count
+                )
+                call(load, pointer(values), place, True)
                 return tuple(values[lane] for lane in range(self.count))
         return tuple(self._alone(lane, *term.operands).value(term) for lane in range(self.count))
 

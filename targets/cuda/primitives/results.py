@@ -9,8 +9,9 @@ from tvm.tirx.script import builder as T
 from targets.cuda.device import call, named, pointer, registers
 from targets.cuda.primitives.addressing import Pixel, channel_width
 from targets.ir.conv_task import ConvTask, KernelOperand
+from targets.ir.dtypes import BYTE_TYPES, FP32, HALF_FORMATS
 from targets.ir.expressions import Buffer, Expr
-from targets.ir.terms import Value
+from targets.ir.terms import Value, dtype_of
 from targets.ir.views import CHANNEL
 from targets.tir.arithmetic import Arithmetic
 from targets.tir.epilogue import apply_epilogue
@@ -32,6 +33,11 @@ class Access:
     @property
     def dtype(self) -> str:
         return str(self.buffer.dtype)
+
+
+def computed_as(stored: str) -> str:
+    """The type that an epilogue sees a buffer's elements in."""
+    return FP32.dtype if any(stored == half.dtype for half in HALF_FORMATS) else stored
 
 
 class Results:
@@ -75,12 +81,13 @@ class Results:
 
     def store(self, slot: Expr, row: Any, column: Expr, sums: Buffer, start: Expr = 0) -> None:
         """Of `sums`, those from `start` on."""
-        values, result = registers(self.count), self._result
-        floats = [registers(self.count) for _ in self._operands]
-        for to, (_, held) in zip(floats, self._operands, strict=True):
-            call(named("convert", self.count), pointer(to), pointer(held, slot * self.count))
+        values, result = registers(self.count, dtype_of(self._epilogue)), self._result
+        widened = [registers(self.count, computed_as(each.dtype)) for each, _ in self._operands]
+        for to, (access, held) in zip(widened, self._operands, strict=True):
+            convert = named("spread_bytes" if access.dtype in BYTE_TYPES else "convert", self.count)
+            call(convert, pointer(to), pointer(held, slot * self.count))
         with T.serial(self.count, unroll=True) as i:
-            operands = [each[i] for each in floats]
+            operands = [each[i] for each in widened]
             value = apply_epilogue(self._epilogue, sums[start + i], operands, Arithmetic("local"))
             T.buffer_store(values, value, [i])
         with T.serial(self.count // result.width, unroll=True) as part:

@@ -6,7 +6,7 @@ import numpy as np
 
 from targets.cuda.primitives.addressing import CHUNK_BYTES, common_factor
 from targets.cuda.spec import CudaSpec
-from targets.ir.dtypes import NumberFormat
+from targets.ir.dtypes import BYTE_TYPES, NumberFormat
 from targets.ir.indexing import size_hint
 from targets.ir.matmul_tasks import Matrix
 from targets.ir.terms import Size
@@ -31,6 +31,8 @@ class Feed:
     along_rows: bool = False
     # From shared memory, whose latency is not worth hiding.
     is_near: bool = False
+    # Each byte of a missing element. An int8 layer pads its source with the zero point.
+    fill: int = 0
 
     @staticmethod
     def of_weights(operand: NumberFormat) -> "Feed":
@@ -50,6 +52,11 @@ class Feed:
         return chunk_length(self.operand)
 
     @property
+    def has_bytes(self) -> bool:
+        """Whether it is of 8-bit integers, which a tile holds with or without a sign."""
+        return self.dtype in BYTE_TYPES
+
+    @property
     def bytes_per_chunk(self) -> int:
         return self.length * np.dtype(self.dtype).itemsize
 
@@ -60,7 +67,7 @@ class Feed:
     @property
     def is_as_stored(self) -> bool:
         """Whether each chunk of a tile is 16 aligned bytes of the matrix."""
-        return self.width == self.length and self.dtype == self.operand.dtype
+        return self.width == self.length and (self.dtype == self.operand.dtype or self.has_bytes)
 
     def is_async(self, gpu: CudaSpec) -> bool:
         return gpu.has_async_copies and self.is_as_stored

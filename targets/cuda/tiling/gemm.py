@@ -12,7 +12,7 @@ from targets.cuda.spec import WARP, CudaSpec
 from targets.cuda.tiling.feeds import Feed, chunk_length
 from targets.cuda.tiling.patches import Halo, Patch
 from targets.ir.conv_task import ConvShape
-from targets.ir.dtypes import HALF_FORMATS, NumberFormat
+from targets.ir.dtypes import TF32, NumberFormat
 from targets.ir.expressions import Expr
 from targets.ir.rounding import ceil_div
 from targets.tir.scalars import larger, smaller
@@ -23,6 +23,8 @@ ADDRESS_REGISTERS = 32
 # For the epilogue's operands: those fetched before the product, and each lot of the others.
 OPERAND_REGISTERS = 32
 SLOW_EPILOGUE_REGISTERS = 16
+# Four lanes then fill a sector even with bytes, and more would only hold more operands at once.
+MAX_JOINED_FRAGMENTS = 4
 # With this many stages, one can be spared for a product that is still running.
 STAGES_TO_LAG = 4
 # Of an `mbarrier`, which tells when a tile has arrived by TMA.
@@ -153,6 +155,8 @@ class Tiling:
     @property
     def arithmetic(self) -> str:
         """A `Precision` of the device's headers."""
+        if self.problem.left.has_bytes:
+            return self.problem.left.dtype
         return "compensated" if self.is_compensated else self.problem.operand.name
 
     @property
@@ -165,8 +169,8 @@ class Tiling:
     @property
     def reads_left_in_place(self) -> bool:
         """tf32 operands are rounded in registers first, and a halo is not laid out as a tile."""
-        is_half = self.problem.operand in HALF_FORMATS
-        return self.instruction.is_for_warpgroups and is_half and self.left_rows > 0
+        is_narrow = self.problem.operand.bytes < TF32.bytes
+        return self.instruction.is_for_warpgroups and is_narrow and self.left_rows > 0
 
     @property
     def lag(self) -> int:
@@ -231,9 +235,12 @@ class Tiling:
         With 0, the sums pass through shared memory instead.
         """
         epilogue = self.problem.epilogue
-        joined = math.gcd(self.shape.across, CHUNK_BYTES // epilogue.result_bytes // 2)
+        most = min(CHUNK_BYTES // epilogue.result_bytes // 2, MAX_JOINED_FRAGMENTS)
+        joined = math.gcd(self.shape.across, most)
         fills_sectors = min(2 * joined, epilogue.run) * epilogue.result_bytes >= 8
-        is_suited = epilogue.run and (fills_sectors or self.shape.across == 1)
+        is_suited = epilogue.run and (
+            fills_sectors or (self.shape.across == 1 < epilogue.result_bytes)
+        )
         # TMA copies a tile's rows in their own order, so it cannot deal the columns out.
         return joined if is_suited and not self.uses_tma else 0
 
