@@ -6,9 +6,9 @@ from targets.cpu.spec import CPU_LEVELS, KIB, CpuSpec
 from targets.cuda.spec import NAMED_GPUS, CudaSpec, typical_gpu
 
 
-def _with_caches(l1_kib: int, l2_kib: int) -> CpuSpec:
-    """All share one instruction set. A cache that cores share counts by each one's part."""
-    return dataclasses.replace(CPU_LEVELS["armv8-a"], l1_bytes=l1_kib * KIB, l2_bytes=l2_kib * KIB)
+def _with_caches(l1_kib: int, l2_kib: int, level: str = "armv8-a+dotprod") -> CpuSpec:
+    """A cache that cores share counts by each one's part."""
+    return dataclasses.replace(CPU_LEVELS[level], l1_bytes=l1_kib * KIB, l2_bytes=l2_kib * KIB)
 
 
 def _raspberry_pi(model: str) -> tuple[str, ...]:
@@ -27,11 +27,17 @@ ARM_PROCESSORS = {
     name: spec
     for spec, names in (
         (CPU_LEVELS["armv8-a"], ("arm", "arm64", "aarch64", "armv8", "armv8a")),
-        (_with_caches(32, 128), (*_raspberry_pi("3"), *_raspberry_pi("zero2"), "cortexa53")),
-        (_with_caches(32, 256), (*_raspberry_pi("4"), *_raspberry_pi(""), "cortexa72")),
+        (
+            _with_caches(32, 128, "armv8-a"),
+            (*_raspberry_pi("3"), *_raspberry_pi("zero2"), "cortexa53"),
+        ),
+        (_with_caches(32, 256, "armv8-a"), (*_raspberry_pi("4"), *_raspberry_pi(""), "cortexa72")),
         (_with_caches(64, 512), (*_raspberry_pi("5"), "cortexa76")),
-        (_with_caches(64, 256), (*_jetson("orin"), "jetson", "cortexa78")),
-        (_with_caches(64, 1024), ("graviton", "graviton2", "graviton3", "altra", "ampere")),
+        (_with_caches(64, 256), (*_jetson("orin"), "cortexa78")),
+        # These two names also cover first models, which have no dot product.
+        (_with_caches(64, 256, "armv8-a"), ("jetson",)),
+        (_with_caches(64, 1024, "armv8-a"), ("graviton",)),
+        (_with_caches(64, 1024), ("graviton2", "graviton3", "altra", "ampere")),
         (_with_caches(64, 1024), ("grace", "neoverse", "neoversen1", "neoversen2", "neoversev1")),
         (_with_caches(64, 2048), ("graviton4", "axion", "ampereone", "neoversev2")),
     )

@@ -62,7 +62,7 @@ class Record:
 def target_key(target: TargetSpec) -> str:
     """GPUs of one architecture and different sizes want different tiles."""
     if isinstance(target, CpuSpec):
-        return target.label
+        return f"cpu:{target.base_level}"  # An extension changes only the kernels on integers.
     # The host plays no part, so what was tuned on a Jetson applies to a build for it elsewhere.
     return f"{target.label.partition('@')[0]} with {target.multiprocessors} multiprocessors"
 

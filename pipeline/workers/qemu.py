@@ -20,8 +20,8 @@ from targets.link.toolchain import THIS_MACHINE, compile_object, link_cached
 from targets.link.tvm_runtime import installed, runtime_libraries
 
 _MACHINE = "aarch64"
-# It has nothing beyond armv8-a, so an instruction that a Raspberry Pi lacks would fail here too.
-_PROCESSOR = "cortex-a53"
+# The first has nothing beyond armv8-a, so an instruction that a Raspberry Pi 4 lacks fails on it.
+_PLAIN_PROCESSOR, _FULL_PROCESSOR = "cortex-a53", "max"
 # Where Debian and Ubuntu, Fedora, and Debian's multiarch keep Arm's C and C++ libraries.
 _SYSTEM_ROOTS = ("/usr/aarch64-linux-gnu", "/usr/aarch64-linux-gnu/sys-root", "/")
 _INSTALL = "`apt install qemu-user libstdc++6-arm64-cross`"
@@ -32,14 +32,15 @@ def needs_qemu(target: TargetInfo) -> bool:
     return target.kind == "cpu" and target.machine == _MACHINE != THIS_MACHINE
 
 
-def qemu_command() -> list[str]:
+def qemu_command(features: Sequence[str] = ()) -> list[str]:
     """What to put before a program for Arm. Raises `MachineError` if something is missing."""
     program = shutil.which(f"qemu-{_MACHINE}") or shutil.which(f"qemu-{_MACHINE}-static")
     if not program:
         raise MachineError(f"qemu-user is not installed.\nRun {_INSTALL}.")
+    processor = _FULL_PROCESSOR if features else _PLAIN_PROCESSOR
     for root in [chosen] if (chosen := os.environ.get("QEMU_LD_PREFIX")) else _SYSTEM_ROOTS:
         if Path(root, "lib/ld-linux-aarch64.so.1").exists():
-            return [program, "-cpu", _PROCESSOR, "-L", str(Path(root).absolute())]
+            return [program, "-cpu", processor, "-L", str(Path(root).absolute())]
     raise MachineError(
         "qemu-user lacks the C and C++ libraries of Arm.\n"
         f"Run {_INSTALL}, or set QEMU_LD_PREFIX to the root of an Arm system."
@@ -61,7 +62,8 @@ class QemuExecutor:
 
     def __init__(self, artifact: Artifact, threads: int) -> None:
         check_tvm_version(artifact.manifest)
-        qemu, libraries = qemu_command(), runtime_libraries(_MACHINE)
+        qemu = qemu_command(artifact.manifest.target.cpu_features)
+        libraries = runtime_libraries(_MACHINE)
         self._artifact, self._has_weights = artifact, False
         folder = tempfile.TemporaryDirectory(prefix="tvm-pipeline-")
         weakref.finalize(self, folder.cleanup)

@@ -17,9 +17,20 @@ from targets.tir.kernels import BackendOptions, KernelLibrary
 from targets.tir.loops import PROCEDURE
 
 
+# LLVM's names for the levels' extensions. Without the second, it splits `vpdpwssd` in two.
+_LLVM_FEATURES = {
+    "avx512_vnni": ("+avx512vnni", "+fast-dpwssd"),
+    "avx_vnni": ("+avxvnni", "+fast-dpwssd"),
+    "asimddp": ("+dotprod",),
+}
+
+
 def llvm_target(cpu: CpuSpec) -> tvm.target.Target:
-    model = cpu.name if cpu.machine == "x86_64" else "generic"
-    return tvm.target.Target({"kind": "llvm", "mtriple": f"{cpu.machine}-linux-gnu", "mcpu": model})
+    model = cpu.base_level if cpu.machine == "x86_64" else "generic"
+    added = [name for feature in cpu.features for name in _LLVM_FEATURES.get(feature, ())]
+    return tvm.target.Target(
+        {"kind": "llvm", "mtriple": f"{cpu.machine}-linux-gnu", "mcpu": model, "mattr": added}
+    )
 
 
 def _without_assumed_alignment(_name: str, function: tirx.PrimFunc) -> tirx.PrimFunc:

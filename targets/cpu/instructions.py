@@ -1,5 +1,6 @@
 """The instructions that the CPU's micro-kernel multiplies with, and which of them a task gets."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.cpu.spec import CpuSpec
-from targets.ir.dtypes import FP32, FP64, INT16, MatrixInstruction, TaskTypes
+from targets.ir.dtypes import FP32, FP64, INT8, INT16, DType, MatrixInstruction, TaskTypes
 from targets.ir.expressions import Expr, type_of
 
 
@@ -17,7 +18,8 @@ class CpuInstruction(MatrixInstruction):
     """It has a column in each lane of a vector, and needs these `features` of the processor.
 
     `multiply_add(left, right, sums)` emits it. The units that run it are busy only while
-    `sums_in_flight` independent vectors are being summed.
+    `sums_in_flight` independent vectors are being summed. Where its `depth` is over 1, each 32-bit
+    lane of the two factors holds that many integers.
     """
 
     features: frozenset[str]
@@ -25,22 +27,102 @@ class CpuInstruction(MatrixInstruction):
     multiply_add: Callable[[Expr, Expr, Expr], Expr]
     # The registers that it needs besides its operands.
     temporaries: int = 0
+    # For a product of bytes, the type of those on the left. Those on the right are signed.
+    left_bytes: DType | None = None
 
 
 def _add_product(left: Expr, right: Expr, sums: Expr) -> Expr:
     return left * right + sums
 
 
-def _add_pair_products(left: Expr, right: Expr, sums: Expr) -> Expr:
-    """Each 32-bit lane of the factors holds two of 16 bits. LLVM makes this `pmaddwd` on x86."""
-    count = 2 * int(type_of(sums).partition("x")[2])
-    a, b = (
-        tirx.Cast(f"int32x{count}", tirx.reinterpret(f"int16x{count}", x)) for x in (left, right)
-    )
-    products = T.bind(a * b)
-    even, odd = (tirx.Shuffle([products], [*range(first, count, 2)]) for first in (0, 1))
-    return T.bind(even + odd) + sums
+def _lanes(vector: Expr) -> int:
+    return int(type_of(vector).partition("x")[2])
 
+
+def _as_vector_of(dtype: DType, words: Expr) -> Expr:
+    return tirx.reinterpret(f"{dtype}x{_lanes(words) * 4 // np.dtype(dtype).itemsize}", words)
+
+
+def _in_registers(intrinsic: str, lanes: int, *operands: tuple[DType, Expr]) -> Expr:
+    """LLVM's intrinsic on each register's worth of 32-bit lanes, read as the types that it takes.
+
+    One that returns 16-bit lanes gives them back in pairs.
+    """
+    returned = f"int16x{2 * lanes}" if "ub" in intrinsic else f"int32x{lanes}"
+    count = _lanes(operands[0][1])
+
+    def part(words: Expr, first: int) -> Expr:
+        return words if count == lanes else tirx.Shuffle([words], [*range(first, first + lanes)])
+
+    results = []
+    for first in range(0, count, lanes):
+        arguments = [_as_vector_of(dtype, part(words, first)) for dtype, words in operands]
+        result = tirx.call_llvm_pure_intrin(returned, f"llvm.{intrinsic}", *arguments)
+        results.append(T.bind(tirx.reinterpret(f"int32x{lanes}", result)))
+    return results[0] if count == lanes else tirx.Shuffle(results, [*range(count)])
+
+
+def dot_product_by_lanes(left_type: DType, right_type: DType) -> Callable[..., Expr]:
+    """A dot product in each 32-bit lane, spelt in arithmetic that any processor has."""
+
+    def multiply_add(left: Expr, right: Expr, sums: Expr) -> Expr:
+        a, b = _as_vector_of(left_type, left), _as_vector_of(right_type, right)
+        count, depth = _lanes(a), _lanes(a) // _lanes(sums)
+        products = T.bind(tirx.Cast(f"int32x{count}", a) * tirx.Cast(f"int32x{count}", b))
+        parts = (tirx.Shuffle([products], [*range(i, count, depth)]) for i in range(depth))
+        return T.bind(functools.reduce(tirx.Add, parts)) + sums
+
+    return multiply_add
+
+
+def _dot_product(
+    intrinsic: str, feature: str, lanes: int, left_bytes: DType | None = None
+) -> CpuInstruction:
+    """One that adds to its sums itself. Two units have a latency of four or five cycles."""
+    operand = INT8 if left_bytes else INT16
+
+    def multiply_add(left: Expr, right: Expr, sums: Expr) -> Expr:
+        factors = (operand.dtype, left), (operand.dtype, right)
+        return _in_registers(intrinsic, lanes, ("int32", sums), *factors)
+
+    return CpuInstruction(
+        intrinsic.split(".")[2], operand, "int32", rows=1, columns=1, depth=4 // operand.bytes,
+        features=frozenset({feature}), sums_in_flight=10, multiply_add=multiply_add,
+        left_bytes=left_bytes,
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class PairProducts:
+    """x86's two instructions that multiply neighbours and add them, for one size of register."""
+
+    feature: str
+    lanes: int
+    bytes_intrinsic: str
+    halves_intrinsic: str
+
+    def of_bytes(self, unsigned: Expr, signed: Expr) -> Expr:
+        """`pmaddubsw`, two sums in each lane. It saturates them to 16 bits."""
+        return _in_registers(self.bytes_intrinsic, self.lanes, ("int8", unsigned), ("int8", signed))
+
+    def of_halves(self, left: Expr, right: Expr) -> Expr:
+        """`pmaddwd`."""
+        return _in_registers(self.halves_intrinsic, self.lanes, ("int16", left), ("int16", right))
+
+    @property
+    def instruction(self) -> CpuInstruction:
+        return CpuInstruction(
+            "pmaddwd", INT16, "int32", rows=1, columns=1, depth=2,
+            features=frozenset({self.feature}), sums_in_flight=4, temporaries=1,
+            multiply_add=lambda left, right, sums: self.of_halves(left, right) + sums,
+        )  # fmt: skip
+
+
+_PAIR_PRODUCTS = (
+    PairProducts("avx512bw", 16, "x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"),
+    PairProducts("avx2", 8, "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
+    PairProducts("ssse3", 4, "x86.ssse3.pmadd.ub.sw.128", "x86.sse2.pmadd.wd"),
+)
 
 # The fastest for each format comes first. `instruction_for` widens it to the processor's vectors.
 INSTRUCTIONS = (
@@ -53,14 +135,26 @@ INSTRUCTIONS = (
         "fma", FP64, "float64", rows=1, columns=1, depth=1, features=frozenset(),
         sums_in_flight=9, multiply_add=_add_product,
     ),
+    _dot_product("x86.avx512.vpdpbusd.512", "avx512_vnni", 16, left_bytes="uint8"),
+    _dot_product("x86.avx512.vpdpbusd.256", "avx_vnni", 8, left_bytes="uint8"),
+    _dot_product("aarch64.neon.sdot", "asimddp", 4, left_bytes="int8"),
+    _dot_product("x86.avx512.vpdpwssd.512", "avx512_vnni", 16),
+    _dot_product("x86.avx512.vpdpwssd.256", "avx_vnni", 8),
+    *(products.instruction for products in _PAIR_PRODUCTS),
     CpuInstruction(
-        "pmaddwd", INT16, "int32", rows=1, columns=1, depth=2, features=frozenset(),
-        sums_in_flight=4, multiply_add=_add_pair_products, temporaries=1,
+        "smull", INT16, "int32", rows=1, columns=1, depth=2, features=frozenset(),
+        sums_in_flight=4, multiply_add=dot_product_by_lanes("int16", "int16"), temporaries=2,
     ),
 )  # fmt: skip
 
 
 def instruction_for(types: TaskTypes, cpu: CpuSpec) -> CpuInstruction:
-    suitable = (each for each in INSTRUCTIONS if each.suits(types))
-    found = next(each for each in suitable if each.features.issubset(cpu.features))
+    """Where the processor has no dot product of bytes, they are widened to 16 bits."""
+    usable = [each for each in INSTRUCTIONS if each.features.issubset(cpu.features)]
+    wanted = (types, replace(types, operand=INT16)) if types.operand == INT8 else (types,)
+    found = next(each for kind in wanted for each in usable if each.suits(kind))
     return replace(found, columns=cpu.lanes * FP32.bytes // np.dtype(found.accumulator).itemsize)
+
+
+def pair_products_for(cpu: CpuSpec) -> PairProducts | None:
+    return next((each for each in _PAIR_PRODUCTS if each.feature in cpu.features), None)

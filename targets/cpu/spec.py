@@ -31,20 +31,39 @@ class CpuSpec:
     def label(self) -> str:
         return f"cpu:{self.name}"
 
+    @property
+    def base_level(self) -> str:
+        """The level's name without its extension."""
+        return self.name.partition("+")[0]
+
 
 _V2 = ("cx16", "popcnt", "sse4_1", "sse4_2", "ssse3")
 _V3 = (*_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 
+_AVX512 = CpuSpec("x86-64-v4", "x86_64", _V4, lanes=16, vector_registers=32, l2_bytes=1024 * KIB)
+_AVX2 = CpuSpec("x86-64-v3", "x86_64", _V3, lanes=8, vector_registers=16)
+_SSE = CpuSpec("x86-64-v2", "x86_64", _V2, lanes=4, vector_registers=16, l2_bytes=256 * KIB)
+_NEON = CpuSpec("armv8-a", "aarch64", (), lanes=4, vector_registers=32, l1_bytes=64 * KIB)
+
+
+def _extended(base: CpuSpec, extension: str, feature: str) -> CpuSpec:
+    name, features = f"{base.name}+{extension}", (*base.features, feature)
+    return dataclasses.replace(base, name=name, features=features)
+
+
 # Levels, not processor models: a virtual machine may hide instructions that its model has.
-# The best of each family comes first.
+# The best of each family comes first. An extension adds dot products of bytes.
 CPU_LEVELS = {
     spec.name: spec
     for spec in (
-        CpuSpec("x86-64-v4", "x86_64", _V4, lanes=16, vector_registers=32, l2_bytes=1024 * KIB),
-        CpuSpec("x86-64-v3", "x86_64", _V3, lanes=8, vector_registers=16),
-        CpuSpec("x86-64-v2", "x86_64", _V2, lanes=4, vector_registers=16, l2_bytes=256 * KIB),
-        CpuSpec("armv8-a", "aarch64", (), lanes=4, vector_registers=32, l1_bytes=64 * KIB),
+        _extended(_AVX512, "vnni", "avx512_vnni"),
+        _AVX512,
+        _extended(_AVX2, "vnni", "avx_vnni"),
+        _AVX2,
+        _SSE,
+        _extended(_NEON, "dotprod", "asimddp"),
+        _NEON,
     )
 }
 

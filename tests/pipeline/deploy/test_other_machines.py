@@ -76,7 +76,8 @@ def with_other_weights(path):
 @pytest.mark.parametrize(
     ("names", "label", "machine"),
     [
-        ("cpu:armv8-a cpu:aarch64 arm64 cpu:Graviton3 rpi5 Raspberry_Pi cpu:jetson", "cpu:armv8-a", "aarch64"),
+        ("cpu:armv8-a cpu:aarch64 arm64 rpi4 Raspberry_Pi cpu:jetson", "cpu:armv8-a", "aarch64"),
+        ("cpu:armv8-a+dotprod cpu:Graviton3 rpi5", "cpu:armv8-a+dotprod", "aarch64"),
         ("jetson jetson-orin-nano cuda:orin cuda:sm_87 cuda:jetson-agx-orin", "cuda:sm_87@aarch64", "aarch64"),
         ("cuda:orin@x86-64", "cuda:sm_87@x86_64", "x86_64"),
         ("gh200 cuda:h100@arm64", "cuda:sm_90@aarch64", "aarch64"),
@@ -184,7 +185,7 @@ def test_a_saved_build_keeps_its_chip_and_its_sizes(tmp_path):
 @pytest.mark.parametrize(
     ("label", "named", "wanted"),
     [
-        ("cpu:armv8-a", "rpi5", "rpi5"),
+        ("cpu:armv8-a+dotprod", "rpi5", "rpi5"),
         ("cuda:sm_89", "cuda:h100,rtx4090", "cuda:rtx4090"),
         ("cuda:sm_89,sm_90@aarch64", "cuda:h100,l40s@arm64", "cuda:h100,l40s@arm64"),
         ("cpu:armv8-a", "cpu", "cpu:armv8-a"),

@@ -179,7 +179,7 @@ def test_formulas_at_the_edges_of_vectors(width):
         assert_close(compiled.run(inputs), run_onnxruntime(model, inputs))
 
 
-@pytest.mark.parametrize("level", CPU_LEVELS)
+@pytest.mark.parametrize("level", [name for name in CPU_LEVELS if "+" not in name])
 def test_every_level_s_tiles_are_right(monkeypatch, level):
     """LLVM splits or joins the vectors, so any processor can check another's tiles."""
     other, local = CPU_LEVELS[level], build_options.resolve_target("cpu")
@@ -224,6 +224,9 @@ def test_each_level_uses_its_own_vector_registers(tmp_path, level, widest):
 def test_the_level_follows_the_processor_s_flags():
     v4 = frozenset(CPU_LEVELS["x86-64-v4"].features)
     assert best_level("x86_64", v4).name == "x86-64-v4"
+    assert best_level("x86_64", v4 | {"avx512_vnni", "avx_vnni"}).name == "x86-64-v4+vnni"
+    assert best_level("x86_64", v4 - {"avx512f"} | {"avx_vnni"}).name == "x86-64-v3+vnni"
+    assert best_level("aarch64", frozenset({"asimddp"})).name == "armv8-a+dotprod"
     assert best_level("x86_64", v4 - {"avx512bw"}).name == "x86-64-v3"
     assert best_level("x86_64", v4 - {"fma"}).name == "x86-64-v2"
     assert best_level("aarch64", frozenset()).name == "armv8-a"
