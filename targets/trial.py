@@ -17,7 +17,7 @@ from targets.graph.symbols import Symbols
 from targets.ir.blocks.format import BlockLayout
 from targets.ir.blocks.weights import BlockWeights, Parts
 from targets.ir.conv_task import ConvTask
-from targets.ir.dtypes import BF16
+from targets.ir.dtypes import BF16, INT8
 from targets.ir.expressions import Expr
 from targets.ir.formula_task import FormulaTask, Parameter
 from targets.ir.indexing import size_hint
@@ -113,9 +113,10 @@ def _weights(task: Task) -> np.ndarray | BlockWeights | None:
         return _weights_in_blocks(task.layout)
     shape = task.shape
     taps = [window.taps for window in shape.windows][shape.is_flat :]
-    values = np.random.default_rng(0).random(
-        (shape.filters, shape.group_channels, *taps), np.float32
-    )
+    random, sizes = np.random.default_rng(0), (shape.filters, shape.group_channels, *taps)
+    if task.types.operand == INT8:
+        return random.integers(-128, 128, sizes, np.int8)
+    values = random.random(sizes, np.float32)
     values -= 0.5
     values *= 4 / math.sqrt(shape.group_channels * shape.taps)
     return values

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline.verification.judging.comparison import Tolerance, compare_output, rounding_fraction
-from targets.ir.dtypes import BF16, as_floats, stored_as
+from targets.ir.dtypes import BF16, BYTE_TYPES, as_floats, stored_as
 from targets.tuning.messages import TrialInput
 
 # The difference allowed between two ways to build a kernel, as a fraction of its result's scale.
@@ -27,6 +27,8 @@ def trial_feeds(inputs: Sequence[TrialInput], signed: bool = True) -> list[np.nd
             values = np.zeros(source.shape)  # The one index that every table has.
         elif source.dtype == "bool":
             values = rng.random(source.shape) < 0.8
+        elif source.dtype in BYTE_TYPES:  # How widely they spread decides some kernels' time.
+            values = rng.integers(1, 90, source.shape)
         else:
             values = rng.integers(1, 8, source.shape)  # Never a zero divisor.
         arrays.append(_stored(np.asarray(values), source))

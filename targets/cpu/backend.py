@@ -16,7 +16,6 @@ from targets.link.toolchain import compile_object
 from targets.tir.kernels import BackendOptions, KernelLibrary
 from targets.tir.loops import PROCEDURE
 
-
 # LLVM's names for the levels' extensions. Without the second, it splits `vpdpwssd` in two.
 _LLVM_FEATURES = {
     "avx512_vnni": ("+avx512vnni", "+fast-dpwssd"),
@@ -47,7 +46,9 @@ class CpuBackend:
         self._machine, self._options = cpu.machine, options
         self.tvm_target = llvm_target(cpu)
         self.kernels = KernelLibrary(
-            lambda task: candidates(task, cpu, options.uses_winograd), has_fixed_matmuls=True
+            lambda task: candidates(task, cpu, options.uses_winograd),
+            has_fixed_matmuls=True,
+            has_int8=True,
         )
 
     def schedule_generic(self, module: tvm.IRModule) -> tvm.IRModule:

@@ -10,11 +10,14 @@ from targets.cpu.kernels.attention.whole_rows import attention_kernel, attention
 from targets.cpu.kernels.depthwise import depthwise_kernel, depthwise_plans, is_depthwise
 from targets.cpu.kernels.direct import direct_kernel, direct_plans
 from targets.cpu.kernels.formulas import formula_kernel, formula_plans
+from targets.cpu.kernels.int8.dense import dense_kernel
+from targets.cpu.kernels.int8.dense_plans import dense_plans
 from targets.cpu.kernels.matmul import matmul_kernel, matmul_plans
 from targets.cpu.kernels.winograd import winograd_kernel
 from targets.cpu.kernels.winograd_plans import prefers_winograd, suits_winograd, winograd_plans
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvTask
+from targets.ir.dtypes import INT8
 from targets.ir.formula_task import FormulaTask
 from targets.ir.matmul_tasks import AttentionTask, MatmulTask
 from targets.ir.tasks import Task
@@ -41,6 +44,8 @@ def candidates(task: Task, cpu: CpuSpec, allows_winograd: bool) -> Iterator[Cand
         assert_never(task)
     if is_depthwise(task.shape):
         return _named(depthwise_plans(task.shape, cpu), lambda plan: depthwise_kernel(task, plan))
+    if task.types.operand == INT8:
+        return _named(dense_plans(task, cpu), lambda plan: dense_kernel(task, plan, cpu))
     return _for_convolution(task, cpu, allows_winograd)
 
 

@@ -1,6 +1,6 @@
 """The one inner loop of every CPU kernel: a block of a matrix product, held in registers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from tvm.tirx.script import builder as T
 from targets.cpu.instructions import CpuInstruction
 from targets.cpu.primitives.vectors import Vectors
 from targets.cpu.spec import CpuSpec
+from targets.ir.dtypes import DType
 from targets.ir.expressions import Buffer, Expr
 from targets.ir.rounding import ceil_div
 
@@ -93,14 +94,14 @@ class ChannelVectors:
             return vector * self.lanes
         return tirx.min(vector * self.lanes, self.channels - self.used_lanes)
 
-    def pack(self, weights: np.ndarray, panel_vectors: int) -> np.ndarray:
+    def pack(self, weights: np.ndarray, panel_vectors: int, dtype: DType = "float32") -> np.ndarray:
         """[..., depth, channels] as [..., panels, depth, panel width], in reading order."""
         panels = ceil_div(self.count, panel_vectors)
         starts = np.arange(panels * panel_vectors) * self.lanes
         starts = np.minimum(starts, self.channels - self.used_lanes)
         columns = np.minimum(starts[:, None] + np.arange(self.lanes), self.channels - 1)
         packed = np.swapaxes(weights[..., columns.reshape(panels, -1)], -2, -3)
-        return np.ascontiguousarray(packed, np.float32).ravel()
+        return np.ascontiguousarray(packed, dtype).ravel()
 
 
 def multiply_tile(
@@ -112,11 +113,13 @@ def multiply_tile(
     panel: Expr,
     each_iteration: Callable[[Expr, Any], None] | None = None,
     unrolls: bool = True,
+    initial: Sequence[Expr] | None = None,
 ) -> list[list[Expr]]:
     """Emit the product of `tile.rows` inputs and the packed panel at `weights[panel]`.
 
     The depth is (runs, steps in a run), and `input_at(row, run, step)` loads one input.
-    `each_iteration(index, iterations)` may add prefetches. Returns the sums by row and vector.
+    `each_iteration(index, iterations)` may add prefetches. Each row's sums start from the
+    `initial` vectors, or else from 0. Returns the sums by row and vector.
     """
     runs, steps = depth
     lanes, dtype = instruction.columns, instruction.accumulator
@@ -124,7 +127,9 @@ def multiply_tile(
     sums = [vectors.allocate(tile.vectors, dtype) for _ in range(tile.rows)]
     for row_sums in sums:
         for v in range(tile.vectors):
-            vectors.store(row_sums, v * lanes, vectors.constant(0, dtype))
+            vectors.store(
+                row_sums, v * lanes, initial[v] if initial else vectors.constant(0, dtype)
+            )
 
     def accumulate(run: Expr, step: Expr) -> None:
         first = panel + (run * steps + step) * tile.vectors * lanes

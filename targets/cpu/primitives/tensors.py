@@ -1,13 +1,14 @@
 """How a CPU kernel reads its source and writes its result, whatever their layouts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.cpu.primitives.jobs import jobs
+from targets.cpu.primitives.recoding import Recoding
 from targets.cpu.primitives.vectors import Vectors
 from targets.ir.conv_task import ConvTask
 from targets.ir.expressions import Buffer, Expr, in_kernel, type_of
@@ -26,12 +27,23 @@ from targets.tir.scalars import all_of, smaller
 MAX_BRIEF_TERMS = 14
 # The side of the blocks in which a channels-first source is transposed.
 _SQUARE = 8
+# An instruction that takes four bytes at once may read this many elements past a copy's end.
+_SLACK = 3
 
 
 def unsimplified(position: Expr) -> Expr:
     """Bind a position. TVM would take seconds to look through one that has dynamic sizes in it."""
     is_dynamic = not isinstance(position, int) and type_of(position) == "int64"
     return Arithmetic().materialize(position) if is_dynamic else let(position)
+
+
+def each_span(length: int, most: int, body: Callable[[Expr, Vectors], None]) -> None:
+    """Cover a length with vectors of up to `most` lanes. The last overlaps its neighbour."""
+    vectors = Vectors(min(most, 1 << length.bit_length() - 1))
+    with T.serial(length // vectors.lanes) as turn:
+        body(turn * vectors.lanes, vectors)
+    if length % vectors.lanes:
+        body(length - vectors.lanes, vectors)
 
 
 def channels_last_source(task: ConvTask, buffers: ConvBuffers) -> tuple[Buffer, Placement]:
@@ -41,30 +53,39 @@ def channels_last_source(task: ConvTask, buffers: ConvBuffers) -> tuple[Buffer, 
 
 
 def channels_last_copy(
-    task: ConvTask, buffers: ConvBuffers, padded: bool
+    task: ConvTask, buffers: ConvBuffers, padded: bool, recoding: Recoding | None = None
 ) -> tuple[Buffer, Placement]:
     """Emit a dense channels-last copy of the source, with the zeros around it if `padded`."""
     shape, placement, channels = task.shape, task.source.placement, task.shape.channels
     sizes = [w.size + (w.pad_before + w.pad_after) * padded for w in shape.windows]
-    dtype = task.source.parameter.dtype
+    slack, recoded = _SLACK if recoding else 0, recoding or Recoding(task)
+    zero = tirx.const(recoded.zero, recoded.dtype)
     front, top, left = (window.pad_before * padded for window in shape.windows)
     (depth, height, width), own_width = map(in_kernel, sizes), in_kernel(shape.columns.size)
-    copy = T.alloc_buffer((buffers.batch * in_kernel(product(sizes)) * channels,), dtype)
+    size = buffers.batch * in_kernel(product(sizes)) * channels
+    copy = T.alloc_buffer((size + slack,), recoded.dtype)
+    for i in range(slack):
+        T.buffer_store(copy, zero, [size + i])
     with jobs(buffers.batch * depth * height) as line:
         start, (y, z, image) = let(line * width * channels), unravel_index(line, height, depth)
         y, z = y - top, z - front
 
         def clear(first: Expr, count: Expr) -> None:
             with T.serial(count * channels) as i:
-                T.buffer_store(copy, tirx.const(0, dtype), [start + first * channels + i])
+                T.buffer_store(copy, zero, [start + first * channels + i])
 
         def source_at(x: Expr, c: Expr) -> Expr:
             return placement.pixel_offset(image, y, x, z) + placement.offset(CHANNEL, c)
 
         def by_elements() -> None:
             with T.serial(own_width) as x, T.serial(channels) as c:
-                value = buffers.source[source_at(x, c)]
+                value = recoded(buffers.source[source_at(x, c)])
                 T.buffer_store(copy, value, [start + (x + left) * channels + c])
+
+        def as_one_run() -> None:
+            with T.serial(own_width * channels) as i:
+                value = recoded(buffers.source[source_at(0, 0) + i])
+                T.buffer_store(copy, value, [start + left * channels + i])
 
         def by_squares() -> None:
             """They are transposed in registers. The last on each axis overlaps its neighbour."""
@@ -78,12 +99,14 @@ def channels_last_copy(
                     T.bind(vectors.load(buffers.source, source_at(x, c + k))) for k in range(side)
                 ]
                 for k, pixel in enumerate(vectors.transposed(rows)):
-                    vectors.store(copy, start + (x + k + left) * channels + c, pixel)
+                    vectors.store(copy, start + (x + k + left) * channels + c, recoded(pixel))
 
         def fill() -> None:
             clear(0, left)
             has_squares = placement.stride(COLUMN) == 1 and channels >= _SQUARE
-            either(has_squares and own_width >= _SQUARE, by_squares, by_elements)
+            is_dense = (placement.stride(COLUMN), placement.stride(CHANNEL)) == (channels, 1)
+            plainly = as_one_run if is_dense else by_elements
+            either(has_squares and own_width >= _SQUARE, by_squares, plainly)
             clear(left + own_width, shape.columns.pad_after * padded)
 
         inside = y >= 0, y < in_kernel(shape.rows.size), z >= 0, z < in_kernel(shape.planes.size)

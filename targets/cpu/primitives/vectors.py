@@ -15,7 +15,7 @@ from targets.ir.expressions import Buffer, Expr, type_of
 from targets.tir.arithmetic import Arithmetic, at_least, at_most, element_type, ramp
 from targets.tir.loops import either
 
-CACHE_LINE_FLOATS = 16
+CACHE_LINE_BYTES, CACHE_LINE_FLOATS = 64, 16
 
 # exp is 0 below the first in float32, and infinite above the second.
 _EXP_RANGE = (-104.0, 89.0)

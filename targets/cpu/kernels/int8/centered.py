@@ -1,0 +1,251 @@
+"""Exact sums with x86's `pmaddubsw`, which is a third quicker than widening the bytes.
+
+It adds two products of an unsigned and a signed byte, and saturates at 16 bits. The weights, plus
+128, are the unsigned ones. Each row of activations is centered on about its own mean c:
+
+    sum((a - zero) * w) = sum((a - c) * (w + 128)) - 128 * sum(a - c) + (c - zero) * sum(w)
+
+Nothing saturates if, of the values a - c that share 16 bits, the positive ones add up to under 128
+and so do the negative ones. Nearly all do. A step along the depth in which they do not is split as
+16 * high + low. It keeps the low parts, and the high ones make an extra step for its row alone.
+So the data decide only the time, which doubles at worst.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from targets.cpu.instructions import PairProducts
+from targets.cpu.kernels.int8.products import (
+    WORD_BYTES,
+    EachStep,
+    Pixels,
+    Slot,
+    Sums,
+    packed_panels,
+    viewed_as,
+    word_at,
+)
+from targets.cpu.kernels.int8.windows import Windows
+from targets.cpu.primitives.microkernel import RegisterTile
+from targets.cpu.primitives.recoding import Recoding
+from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors
+from targets.ir.conv_task import ConvTask
+from targets.ir.expressions import Buffer, Expr
+from targets.ir.rounding import ceil_div, round_up
+from targets.tir.arithmetic import Arithmetic, Cell
+from targets.tir.loops import either, let
+from targets.tir.scalars import clamp
+
+_LOW_BITS = 4
+# A row's bytes are summed this many at a time.
+_SUMMED_TOGETHER = 128
+
+
+class CenteredProducts:
+    """A step takes one or two `words` of each row. Two share their 16 bits, and save an operation.
+
+    A tile's record holds the number of its extra steps, two terms for each row, and then for each
+    extra step and each row the place of its weights and its words. A filter's header is sum(w).
+    """
+
+    def __init__(
+        self, task: ConvTask, pairs: PairProducts, lanes: int, tile: RegisterTile, words: int
+    ) -> None:
+        self._pairs, self._vectors, self._tile, self._words = pairs, Vectors(lanes), tile, words
+        self._recoding, self.windows = Recoding(task, "uint8"), Windows(task)
+        self._depth, self._step = self.windows.runs * self.windows.length, words * WORD_BYTES
+        self._length = round_up(self._depth, 2 * WORD_BYTES)
+        self.steps, self.step_bytes = self._length // self._step, self._step * tile.vectors * lanes
+        self.tile_bytes = tile.rows * self._length
+        # An odd number of cache lines, so that the records start in different cache sets.
+        lines = ceil_div(self._extra(self.steps + 1, 0), CACHE_LINE_FLOATS) | 1
+        self._record_words = lines * CACHE_LINE_FLOATS
+
+    def pack(self, panels: np.ndarray) -> np.ndarray:
+        unsigned = panels ^ np.int8(-128)
+        return packed_panels(panels.sum(1, dtype=np.int64), unsigned, WORD_BYTES, 2 * WORD_BYTES)
+
+    def allocate(self, tiles: Expr) -> Sequence[Buffer]:
+        rows = T.alloc_buffer((tiles * self.tile_bytes,), "uint8")
+        return rows, T.alloc_buffer((tiles * self._record_words,), "int32")
+
+    def _extra(self, step: Expr, row: Expr) -> Expr:
+        """Where in a record one row's part of an extra step starts."""
+        rows = self._tile.rows
+        return 1 + 2 * rows + (step * rows + row) * (1 + self._words)
+
+    def stage(self, pixels: Pixels, slot: Slot) -> None:
+        rows, records = self._tile.rows, slot.buffers[1]
+        record, scalars = let(slot.index * self._record_words), Arithmetic()
+        counts, most = scalars.array("int32", rows), scalars.cell("int32")
+        most.set(0)
+        with T.serial(rows) as row:
+            count = scalars.cell("int32")
+            count.set(0)
+            self._stage_row(pixels(row), slot, record, row, count)
+            T.buffer_store(counts, count.get(), [row])
+            most.set(tirx.max(most.get(), count.get()))
+        T.buffer_store(records, most.get(), [record])
+        with T.serial(rows) as row, T.serial(counts[row], most.get()) as step:
+            for i in range(1 + self._words):
+                T.buffer_store(records, 0, [record + self._extra(step, row) + i])
+
+    def _stage_row(self, pixel: Expr, slot: Slot, record: Expr, row: Expr, count: Cell) -> None:
+        (staged, records), windows, width = slot.buffers, self.windows, 4 * self._vectors.lanes
+        first, spare = (
+            let(slot.index * self.tile_bytes + row * self._length),
+            self._length - self._depth,
+        )
+        is_in_place = windows.runs == 1 and not spare
+        start = windows.start(pixel) if is_in_place else first
+
+        def load(at: Expr, vectors: Vectors) -> Expr:
+            value = vectors.load(windows.image if is_in_place else staged, start + at)
+            return vectors.materialize(self._recoding(value) if is_in_place else value)
+
+        def fill_spare(value: Expr) -> None:
+            for at in range(self._depth, self._length):
+                T.buffer_store(staged, tirx.Cast("uint8", value), [first + at])
+
+        if not is_in_place:
+            windows.gather(pixel, staged, first, self._recoding, width)
+            fill_spare(tirx.const(0, "int32"))
+        total = Arithmetic().cell("int64")
+        total.set(0)
+        for at, vectors in _pieces(self._length, _SUMMED_TOGETHER):
+            wide = tirx.Cast(f"int32x{vectors.lanes}", load(at, vectors))
+            part = tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.add", wide)
+            total.set(total.get() + tirx.Cast("int64", part))
+        # A center this far from the ends costs the values there nothing, and leaves more room.
+        margin = 127 // (2 * self._words)
+        mean = tirx.Cast("int32", tirx.truncdiv(total.get(), self._depth))
+        center = Arithmetic().materialize(clamp(mean, margin, 255 - margin))
+        fill_spare(center)
+        centered_sum = tirx.Cast("int32", total.get()) - center * self._depth
+        T.buffer_store(records, center - self._recoding.zero, [record + 1 + 2 * row])
+        T.buffer_store(records, centered_sum * -128, [record + 2 + 2 * row])
+        for at, vectors in _pieces(self._length, width):
+            value, middle = load(at, vectors), vectors.splat(tirx.Cast("uint8", center))
+            self._center(value, middle, vectors, slot, first, at, record, row, count)
+
+    def _center(
+        self,
+        value: Expr,
+        center: Expr,
+        vectors: Vectors,
+        slot: Slot,
+        first: Expr,
+        at: Expr,
+        record: Expr,
+        row: Expr,
+        count: Cell,
+    ) -> None:
+        """Stage the bytes from `at` on, and note the extra steps that they need."""
+        (staged, records), steps = slot.buffers, Vectors(vectors.lanes // self._step)
+        dtype, step_type = f"uint8x{vectors.lanes}", f"int{8 * self._step}"
+
+        def saturating(name: str, a: Expr, b: Expr) -> Expr:
+            return vectors.materialize(tirx.call_llvm_pure_intrin(dtype, f"llvm.{name}.sat", a, b))
+
+        def shared_sums(sizes: Expr) -> Expr:
+            for distance in (1, WORD_BYTES)[: self._words]:
+                others = tirx.Shuffle([sizes], [i ^ distance for i in range(vectors.lanes)])
+                sizes = saturating("uadd", sizes, others)
+            return sizes
+
+        def by_steps(data: Expr) -> Expr:
+            wanted = step_type if steps.lanes == 1 else f"{step_type}x{steps.lanes}"
+            return steps.materialize(tirx.reinterpret(wanted, data))
+
+        above, below = saturating("usub", value, center), saturating("usub", center, value)
+        sizes = vectors.materialize(shared_sums(above) | shared_sums(below))
+        whole = vectors.materialize(above - below)
+
+        def split() -> None:
+            mask, bits = (vectors.constant(n, "uint8") for n in (2**_LOW_BITS - 1, _LOW_BITS))
+            low, high = by_steps((above & mask) - (below & mask)), (above >> bits) - (below >> bits)
+            marks = by_steps(sizes & vectors.constant(128, "uint8"))
+            is_split = tirx.NE(marks, steps.constant(0, step_type))
+            kept = steps.materialize(tirx.Select(is_split, low, by_steps(whole)))
+            vectors.store(staged, first + at, tirx.reinterpret(dtype, kept))
+            words = Vectors(vectors.lanes // WORD_BYTES)
+            highs = words.materialize(tirx.reinterpret(f"int32x{words.lanes}", high))
+            # Every step is written, and only those that are split are counted.
+            for step in range(steps.lanes):
+                place = Arithmetic().materialize(record + self._extra(count.get(), row))
+                offset = (at // self._step + step) * (self.step_bytes // WORD_BYTES)
+                T.buffer_store(records, offset, [place])
+                for i in range(self._words):
+                    word = tirx.Shuffle([highs], [step * self._words + i])
+                    T.buffer_store(records, word, [place + 1 + i])
+                mark = marks if steps.lanes == 1 else tirx.Shuffle([marks], [step])
+                count.set(count.get() + tirx.Cast("int32", tirx.NE(mark, tirx.const(0, step_type))))
+
+        is_large = sizes >= vectors.constant(128, "uint8")
+        has_large = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", is_large)
+        either(has_large, split, lambda: vectors.store(staged, first + at, whole))
+
+    def multiply(
+        self, pixels: Pixels, slot: Slot, group: Expr, weights: Buffer, panel: Expr, each: EachStep
+    ) -> Sums:
+        tile, vectors, (staged, records) = self._tile, self._vectors, slot.buffers
+        words, header = viewed_as("int32", weights), let(panel // WORD_BYTES)
+        width, record = tile.vectors * vectors.lanes, let(slot.index * self._record_words)
+        first = let(slot.index * self.tile_bytes)
+        sums = [[vectors.cell("int32") for _ in range(tile.vectors)] for _ in range(tile.rows)]
+        for row, cells in enumerate(sums):
+            moved, own = (vectors.splat(records[record + i + 2 * row]) for i in (1, 2))
+            for v, cell in enumerate(cells):
+                cell.set(moved * vectors.load(words, header + v * vectors.lanes) + own)
+
+        def factors_at(offset: Expr) -> list[list[Expr]]:
+            start = header + width + offset
+            return [
+                [
+                    T.bind(vectors.load(words, start + i * width + v * vectors.lanes))
+                    for i in range(self._words)
+                ]
+                for v in range(tile.vectors)
+            ]
+
+        with T.serial(self.steps) as step:
+            each(step)
+            factors = factors_at(step * self._words * width)
+            for row, cells in enumerate(sums):
+                start = first + row * self._length + step * self._step
+                inputs = [word_at(staged, start + i * WORD_BYTES) for i in range(self._words)]
+                self._add(cells, inputs, factors, scale=1)
+        with T.serial(Arithmetic().materialize(records[record])) as step:
+            for row, cells in enumerate(sums):
+                place = record + self._extra(step, row)
+                inputs = [records[place + 1 + i] for i in range(self._words)]
+                factors = factors_at(Arithmetic().materialize(records[place]))
+                self._add(cells, inputs, factors, scale=2**_LOW_BITS)
+        return [[cell.get() for cell in cells] for cells in sums]
+
+    def _add(
+        self, cells: Sequence[Cell], inputs: Sequence[Expr], factors: list[list[Expr]], scale: int
+    ) -> None:
+        vectors, pairs = self._vectors, self._pairs
+        inputs = [T.bind(vectors.splat(word)) for word in inputs]
+        for cell, own in zip(cells, factors, strict=True):
+            halves = (
+                tirx.reinterpret(f"int16x{2 * vectors.lanes}", pairs.of_bytes(factor, word))
+                for factor, word in zip(own, inputs, strict=True)
+            )
+            both = tirx.reinterpret(f"int32x{vectors.lanes}", functools.reduce(tirx.Add, halves))
+            cell.set(pairs.of_halves(both, vectors.constant(scale * 0x10001, "int32")) + cell.get())
+
+
+def _pieces(length: int, lanes: int) -> Iterator[tuple[Expr, Vectors]]:
+    """Vectors that cover a length without overlap: a loop of wide ones, and then narrower ones."""
+    if length >= lanes:
+        with T.serial(length // lanes) as turn:
+            yield turn * lanes, Vectors(lanes)
+    while lanes := lanes // 2:
+        if length & lanes:
+            yield length - length % (2 * lanes), Vectors(lanes)

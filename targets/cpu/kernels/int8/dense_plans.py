@@ -1,0 +1,156 @@
+"""Choose how an int8 convolution or matmul multiplies, and how its work is cut into jobs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from targets.cpu.instructions import CpuInstruction, instruction_for, pair_products_for
+from targets.cpu.kernels.int8.products import WORD_BYTES
+from targets.cpu.kernels.int8.windows import Windows
+from targets.cpu.primitives.microkernel import MAX_ROWS, MAX_VECTORS, RegisterTile
+from targets.cpu.primitives.recoding import Recoding
+from targets.cpu.spec import CpuSpec
+from targets.ir.conv_task import ConvShape, ConvTask
+from targets.ir.rounding import ceil_div
+
+WANTED_JOBS = 16
+# A panel of weights passes over at most this many pixels, whose results' lines stay in cache.
+MAX_CHUNK_PIXELS = 128
+# Threads that share a row of bytes each write at least a cache line of it, if they can.
+LINE_FILTERS = 64
+# Tiles for a dynamic number of pixels suit this many. Small multiples of 8 are the usual ones.
+DYNAMIC_PIXELS = 24
+# Centering a row pays from this many filters and this depth on. Steps of two words meet more values
+# that must be split, and pay only in large layers.
+MIN_CENTERED = {1: (64, 32), 2: (256, 256)}
+
+
+@dataclass(frozen=True)
+class DensePlan:
+    """One job computes up to `blocks` register tiles of pixels by `panels`.
+
+    With `centered_words`, a step takes that many words of centered bytes. If the plan `gathers`,
+    each window is first staged as a row.
+    """
+
+    tile: RegisterTile
+    centered_words: int
+    gathers: bool
+    blocks: int
+    panels: int
+
+    def __str__(self) -> str:
+        way = f" centered={self.centered_words}" if self.centered_words else ""
+        way = way or (" gathered" if self.gathers else "")
+        return f"int8 {self.tile}{way} blocks={self.blocks} panels={self.panels}"
+
+
+def epilogue_lanes(filters: int, lanes: int, vectors: int) -> int:
+    """Several registers of sums are finished together, since they make only one of bytes."""
+    most = min(max(16, 2 * lanes), filters)
+    return max((n * lanes for n in (2, 4) if vectors % n == 0 and n * lanes <= most), default=lanes)
+
+
+def dense_plans(task: ConvTask, cpu: CpuSpec) -> Iterator[DensePlan]:
+    """The rule's plan, and then its neighbours, the most promising first. Some may be equal."""
+    shape, instruction = task.shape, instruction_for(task.types, cpu)
+    ways = _ways(task, cpu, instruction)
+    rules = [
+        [
+            _cut_into_jobs(shape, cpu, instruction, tile, *way)
+            for tile in _ranked_tiles(shape, cpu, instruction, way[0])
+        ]
+        for way in ways
+    ]
+    yield from (plans[0] for plans in rules)
+    rule, *others = rules[0]
+    yield from others[:2]
+    count = _panel_count(shape, cpu, rule.tile)
+    for factor in (2, 0.5, 4, 0.25):
+        yield replace(rule, blocks=max(1, int(rule.blocks * factor)))
+        yield replace(rule, panels=min(count, max(1, int(rule.panels * factor))))
+    yield replace(rule, blocks=min(rule.blocks, 4), panels=count)
+    yield from (plan for plans in rules[1:] for plan in plans[1:3])
+
+
+def _ways(task: ConvTask, cpu: CpuSpec, instruction: CpuInstruction) -> list[tuple[int, bool]]:
+    """Pairs of `centered_words` and `gathers`, the rule's first."""
+    shape, depth = task.shape, task.shape.taps * task.shape.group_channels
+    if shape.groups > 1:
+        return [(0, False)]
+    recoding = Recoding(task, instruction.left_bytes or "int16")
+    # Staging a row is the quicker way to convert it, unless its neighbours share its bytes.
+    gathers = shape.taps == 1 and Windows(task, recoding, instruction.depth).is_copied
+    plain = [(0, gathers), (0, not gathers)]
+    if instruction.left_bytes or not pair_products_for(cpu):
+        return plain
+
+    def pays(words: int) -> bool:
+        filters, least_depth = MIN_CENTERED[words]
+        return shape.filters >= filters and min(depth, 8 * shape.channels) >= least_depth
+
+    better = [(words, True) for words in (2, 1) if pays(words)]
+    return [*better, *plain, *((words, True) for words in (1, 2) if not pays(words))]
+
+
+def _ranked_tiles(
+    shape: ConvShape, cpu: CpuSpec, instruction: CpuInstruction, words: int
+) -> list[RegisterTile]:
+    """The first one's width does not depend on the pixels, and so neither does the packing."""
+    pixels = shape.pixels if isinstance(shape.pixels, int) else DYNAMIC_PIXELS
+
+    def fits(tile: RegisterTile) -> bool:
+        if not words:
+            return tile.fits(cpu, instruction.temporaries)
+        # The sums, the weights, the inputs and a product. The constant can stay in memory.
+        return (tile.rows + words) * tile.vectors + words + 2 <= cpu.vector_registers
+
+    def cost(tile: RegisterTile, rows: int) -> float:
+        covered = _panel_count(shape, cpu, tile) * tile.vectors
+        # Without a dot product, the loads have only the slots that its several operations leave.
+        loads = 0 if instruction.left_bytes else 0.4 * (tile.rows + tile.vectors)
+        return tile.cost(instruction, rows, covered) + loads * ceil_div(rows, tile.rows) * (
+            covered // tile.vectors
+        )
+
+    vectors = min(ceil_div(shape.group_filters, cpu.lanes), MAX_VECTORS)
+    tiles = [RegisterTile(r + 1, v + 1) for r in range(MAX_ROWS) for v in range(vectors)]
+    tiles = [tile for tile in tiles if fits(tile)]
+    # Widths that are powers of two make whole registers of bytes.
+    width = min(tiles, key=lambda t: cost(t, 840) * (1 if t.vectors in (1, 2, 4) else 1.1)).vectors
+    return sorted(tiles, key=lambda tile: (tile.vectors != width, cost(tile, pixels)))
+
+
+def _panel_count(shape: ConvShape, cpu: CpuSpec, tile: RegisterTile) -> int:
+    return shape.groups * ceil_div(shape.group_filters, tile.vectors * cpu.lanes)
+
+
+def _cut_into_jobs(
+    shape: ConvShape,
+    cpu: CpuSpec,
+    instruction: CpuInstruction,
+    tile: RegisterTile,
+    words: int,
+    gathers: bool,
+) -> DensePlan:
+    depth, count = shape.taps * shape.group_channels, _panel_count(shape, cpu, tile)
+    tile_bytes = tile.rows * depth * (1 if words else WORD_BYTES // instruction.depth)
+    # A dynamic size may be as small as 1.
+    sizes = shape.batch, *(window.outputs for window in shape.windows)
+    least = ceil_div(math.prod(size for size in sizes if isinstance(size, int)), tile.rows)
+    is_image = shape.taps > 1 and not isinstance(shape.pixels, int)
+    tiles = max(least, ceil_div(shape.hinted.pixels, tile.rows)) if is_image else least
+    if depth * shape.filters <= cpu.l2_bytes // 2 and (tiles >= 2 * WANTED_JOBS or count == 1):
+        # The weights stay in cache, so each job finishes a few pixels that stay in the first level.
+        most = min(cpu.l1_bytes // 3 // tile_bytes, MAX_CHUNK_PIXELS // 4 // tile.rows)
+        blocks = max(2, min(most, tiles // (2 * WANTED_JOBS)))
+        return DensePlan(tile, words, gathers, blocks, count)
+    blocks = max(2, min(cpu.l2_bytes // 3 // tile_bytes, MAX_CHUNK_PIXELS // tile.rows))
+    panels = max(1, min(LINE_FILTERS // (tile.vectors * cpu.lanes), count // WANTED_JOBS))
+    if isinstance(shape.pixels, int):
+        chunks = ceil_div(tiles, blocks)
+        passes = ceil_div(count, panels)
+        if passes * chunks < WANTED_JOBS:  # So few jobs could not be dealt out evenly.
+            chunks = 2 * ceil_div(WANTED_JOBS // 2, passes) if passes % 2 else ceil_div(8, passes)
+        blocks = min(blocks, ceil_div(tiles, chunks))
+    return DensePlan(tile, words, gathers, blocks, panels)

@@ -1,0 +1,30 @@
+"""Put a layer's source in the type that an instruction takes."""
+
+from tvm import tirx
+
+from targets.ir.conv_task import ConvTask
+from targets.ir.dtypes import DType
+from targets.ir.expressions import Expr, type_of
+from targets.tir.arithmetic import element_type
+
+
+class Recoding:
+    """Bytes of the other sign are moved by 128, and wider integers have the zero point taken out.
+
+    `zero` is the value that then stands for zero.
+    """
+
+    def __init__(self, task: ConvTask, dtype: DType | None = None) -> None:
+        own = task.source.parameter.dtype
+        self.dtype, self.is_needed = dtype or own, dtype not in (None, own)
+        shifts = {"int8": 128, "uint8": -128}
+        self._shift = shifts.get(self.dtype, task.source_zero) if self.is_needed else 0
+        self.zero = task.source_zero - self._shift
+
+    def __call__(self, value: Expr) -> Expr:
+        if not self.is_needed:
+            return value
+        converted = tirx.Cast(type_of(value).replace(element_type(value), self.dtype), value)
+        # Bytes wrap round, so that adding 128 is the same as taking it away.
+        shift = -self._shift if self.dtype in ("int8", "uint8") else self._shift
+        return converted - tirx.const(shift, self.dtype)
