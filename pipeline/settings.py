@@ -58,6 +58,7 @@ OptimizeFor = Sequence[Shapes] | Shapes | PlannedSizes | None
 class SourceSettings:
     """How to read a model and turn it into ONNX."""
 
+    task: str | None = None
     input_shapes: Mapping[str, Shape] | None = None
     example_inputs: Any = None
     frontend: str | None = None

@@ -39,7 +39,10 @@ def declared_by(loaded: Loaded, request: ExportRequest, graph: onnx.GraphProto) 
     names = _graph_names(loaded.model, request, graph)
     text, tokenizer = _text_steps(loaded, names)
     processing = Processing(
-        text=text, labels=_labels(loaded.model, request, graph), tokenizer=tokenizer
+        text=text,
+        labels=_labels(loaded.model, request, graph),
+        tokenizer=tokenizer,
+        could_generate=loaded.model.can_generate(),
     )
     if "pixel_values" not in names or not has_image_processor(
         loaded.model.config, loaded.repository

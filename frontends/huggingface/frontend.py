@@ -43,11 +43,7 @@ class HuggingFaceFrontend:
 
     def export(self, source: Any, request: ExportRequest) -> Exported:
         refuse_options(request, "a Hugging Face model", "signature")
-        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        # Otherwise, loading an old checkpoint asks a service on the hub to convert it.
-        os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
-        is_id = isinstance(source, str)
-        require("huggingface", f"{source} is no file, and a hub model" if is_id else "this model")
+        require_transformers(source)
         with quietly():
             from frontends.huggingface.inputs import usual_inputs
             from frontends.huggingface.loading import load
@@ -63,6 +59,14 @@ class HuggingFaceFrontend:
         if loaded.warning:
             warnings.warn(loaded.warning, stacklevel=2)
         return _annotated(exported, loaded, request)
+
+
+def require_transformers(source: Any) -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # Otherwise, loading an old checkpoint asks a service on the hub to convert it.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    is_id = isinstance(source, str)
+    require("huggingface", f"{source} is no file, and a hub model" if is_id else "this model")
 
 
 def _annotated(exported: Exported, loaded: "Loaded", request: ExportRequest) -> Exported:

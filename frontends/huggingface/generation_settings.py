@@ -135,7 +135,20 @@ def _context_length(config: Settings) -> int:
     if "relative_attention_num_buckets" in config:
         return _USUAL_CONTEXT
     lengths = (config.get(key) for key in _CONTEXT_KEYS)
-    return next((n for n in lengths if isinstance(n, int) and n > 0), _USUAL_CONTEXT)
+    length = next((n for n in lengths if isinstance(n, int) and n > 0), _USUAL_CONTEXT)
+    return min([length, *_rotary_limits(config)])
+
+
+def _rotary_limits(config: Settings) -> list[int]:
+    """LongRoPE changes its frequencies past a length, and the cached keys would then be stale."""
+    rotary = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    key = "original_max_position_embeddings"
+    return [
+        limit
+        for each in (rotary, *rotary.values())
+        if isinstance(each, dict) and each.get("rope_type", each.get("type")) in ("longrope", "su")
+        if (limit := each.get(key) or config.get(key))
+    ]
 
 
 def _decoding(settings: Settings) -> Decoding:

@@ -60,6 +60,7 @@ class LoadingFlags(FlagGroup):
 
 @dataclass(frozen=True)
 class SourceFlags(LoadingFlags):
+    task: flags.Task = None
     input_shapes: flags.InputShapes = None
     frontend: flags.Frontend = None
     input_names: flags.InputNames = None

@@ -40,6 +40,10 @@ InputShapes = Annotated[
     list[str] | None,
     Option(metavar="NAME:SHAPE", help="Such as x:1x3x224x224 or x:[batch,3,224,224]. Repeatable."),
 ]
+Task = Annotated[
+    str | None,
+    Option(metavar="generate", help="Build a decoder with a cache, for the generate command."),
+]
 Frontend = Annotated[
     str | None,
     Option(

@@ -8,7 +8,7 @@ from pipeline.cli.console import table
 from pipeline.compiling.winograd_fallback import fallback_note
 from pipeline.measuring.timing.benchmarking import EngineTiming
 from pipeline.runtime.format.processing import PictureSteps, Processing
-from pipeline.runtime.format.verdict import Verification
+from pipeline.runtime.format.verdict import Divergence, Verification
 from pipeline.runtime.model import Model, artifact_of
 from pipeline.source.exporting import ExportReport
 from pipeline.verification.concluding import coverage
@@ -67,6 +67,9 @@ def build_report(model: Model, path: Path, has_source: bool = True) -> list[str]
         )
     if note := fallback_note(artifact_of(model).manifest):
         lines.append(f"  {note}")
+    has_past = any(spec.name.startswith("past_key_values") for spec in model.inputs)
+    if has_past or artifact_of(model).manifest.processing.could_generate:
+        lines.append("  To generate tokens with a cache, compile it with --task generate.")
     return [*lines, *verification_report(model.verification)]
 
 
@@ -110,8 +113,9 @@ def verification_report(verification: Verification) -> list[str]:
     if isinstance(verification, Verifications):
         return [line for each in verification.references for line in verification_report(each)]
     export = [_export_line(verification.export)] if verification.export else []
+    quantized = _divergence_lines(verification.divergence) if verification.divergence else []
     if verification.status == "skipped":
-        return [f"Not verified: {verification.reason}", *export]
+        return [f"Not verified: {verification.reason}", *export, *quantized]
     device = {
         "emulator": "the emulator (no GPU)",
         "cpu": "the CPU",
@@ -147,7 +151,18 @@ def verification_report(verification: Verification) -> list[str]:
             f"{format_size(counts.global_read_bytes)} of global and "
             f"{format_size(counts.shared_read_bytes)} of shared reads"
         )
-    return lines
+    return [*lines, *quantized]
+
+
+def _divergence_lines(found: Divergence) -> list[str]:
+    total = sum(found.weights.values())
+    shares = (f"{count / total:.0%} in {kind}" for kind, count in found.weights.items())
+    return [
+        f"Quantized weights: {', '.join(shares)}",
+        f"  KL divergence {found.kl:.3g}, the same top token in {found.top_token_agreement:.1%}, "
+        f"error {found.error:.3g} (--max-error {found.max_error:g})",
+        f"  against the float model, for {found.tokens} tokens of {found.text}, on {found.engine}",
+    ]
 
 
 def bench_report(timings: Sequence[EngineTiming]) -> list[str]:

@@ -19,6 +19,7 @@ from pipeline.source.preparing import Prepared
 from pipeline.verification.checking import check_artifact
 from pipeline.verification.concluding import Sample
 from pipeline.verification.entries import check_entries
+from pipeline.verification.generation.checking import check_generation
 from pipeline.verification.host_twin import by_twin, has_same_kernels, needs_twin
 from pipeline.verification.inputs.sampling import Inputs
 from pipeline.verification.options import CheckOptions
@@ -109,6 +110,18 @@ def _checked_by_entry(
     return Outcome(dataclasses.replace(artifact, manifest=manifest), outcomes[0].samples)
 
 
+def _checked_by_steps(
+    artifact: Artifact, prepared: Prepared, check: CheckOptions, progress: Progress
+) -> Outcome:
+    try:
+        found = check_generation(artifact, prepared.reference, prepared.generation, check, progress)
+    except VerificationError as failure:
+        return Outcome(artifact, failure=failure)
+    verification = dataclasses.replace(found, export=prepared.export_check)
+    manifest = dataclasses.replace(artifact.manifest, verification=verification)
+    return Outcome(dataclasses.replace(artifact, manifest=manifest))
+
+
 def _checked(
     artifact: Artifact,
     prepared: Prepared,
@@ -116,6 +129,8 @@ def _checked(
     progress: Progress,
     keeps_samples: bool,
 ) -> Outcome:
+    if artifact.manifest.generation:
+        return _checked_by_steps(artifact, prepared, check, progress)
     if artifact.manifest.entries:
         return _checked_by_entry(artifact, prepared, check, progress, keeps_samples)
     samples_by_plan: list[list[Sample]] = []

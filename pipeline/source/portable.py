@@ -15,6 +15,7 @@ from pipeline.runtime.ffi import import_ffi_without_torch
 from pipeline.runtime.format.verdict import Verification
 from pipeline.settings import PlannedSizes
 from pipeline.source.preparing import Prepared
+from pipeline.verification.generation.checking import GenerationCheck
 from pipeline.verification.inputs.sampling import Inputs
 
 
@@ -29,6 +30,7 @@ class PortableModel:
     examples: Inputs | None
     export_check: Verification | None
     sizes: PlannedSizes
+    generation: GenerationCheck
 
     @staticmethod
     def of(prepared: Prepared) -> "PortableModel":
@@ -40,6 +42,7 @@ class PortableModel:
             prepared.examples,
             prepared.export_check,
             prepared.sizes,
+            prepared.generation,
         )
 
     def restored(self, data: Path) -> Prepared:
@@ -48,7 +51,7 @@ class PortableModel:
         return Prepared(
             source=graph, reference=graph, input_shapes=self.input_shapes, definitions=definitions,
             undefined=self.undefined, examples=self.examples, exported=Exported(graph.model),
-            export_check=self.export_check, sizes=self.sizes,
+            export_check=self.export_check, sizes=self.sizes, generation=self.generation,
         )  # fmt: skip
 
 

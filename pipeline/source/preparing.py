@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -37,10 +37,12 @@ from pipeline.runtime.format.verdict import Verification
 from pipeline.settings import Names, SourceSettings, changed_values, values_of
 from pipeline.source.dynamic_axes import with_derived_shapes
 from pipeline.source.export_check import Original, check_graph
+from pipeline.source.generation import generation_graph
 from pipeline.source.processing import Stated, settled_processing, warn_of_unreproduced
 from pipeline.source.single_sizes import single_size_guards, with_guards
 from pipeline.verification.checking import load_definitions
 from pipeline.verification.explaining import differences
+from pipeline.verification.generation.checking import GenerationCheck
 from pipeline.verification.inputs.sampling import Inputs
 from pipeline.verification.options import CheckOptions
 from pipeline.verification.oracle.reference import Reference, ReferenceFailure
@@ -62,6 +64,7 @@ class Prepared(Buildable):
     exported: Exported
     export_check: Verification | None = None
     frozen: str | None = None
+    generation: GenerationCheck = field(default_factory=GenerationCheck)
 
 
 def _make_request(folder: Path, settings: SourceSettings) -> ExportRequest:
@@ -110,6 +113,12 @@ def prepare_source(
     """Raises `VerificationError` if the ONNX differs from the framework. No `check`, no test."""
     settings = settings or SourceSettings()
     request, stated = _make_request(folder, settings), Stated.of(settings)
+    if settings.task is not None:
+        graph, expected = generation_graph(source, request, settings, check, progress)
+        return Prepared(
+            source=graph, reference=graph, input_shapes={}, definitions={}, examples=None,
+            exported=Exported(graph.model), generation=GenerationCheck(expected),
+        )  # fmt: skip
     if _is_relax_module(source):
         progress("reading the Relax module")
         return _from_relax(source, request, stated, settings)

@@ -45,7 +45,7 @@ class KernelFault(Exception):
     """A kernel was caught at fault, before the run had outputs."""
 
 
-def _device_for(artifact: Artifact, choice: DeviceChoice) -> DeviceChoice:
+def device_for(artifact: Artifact, choice: DeviceChoice) -> DeviceChoice:
     target = artifact.manifest.target
     try:
         check_host(target)
@@ -61,11 +61,11 @@ def _device_for(artifact: Artifact, choice: DeviceChoice) -> DeviceChoice:
     return choice
 
 
-def _too_large(evidence: str, hardware: str = "a GPU") -> Skipped:
+def too_large(evidence: str, hardware: str = "a GPU") -> Skipped:
     return Skipped(f"the model is too large to emulate: {evidence}. {_REMEDY.format(hardware)}")
 
 
-def _under_qemu(artifact: Artifact, choice: DeviceChoice) -> QemuExecutor:
+def under_qemu(artifact: Artifact, choice: DeviceChoice) -> QemuExecutor:
     try:
         return QemuExecutor(artifact, choice.threads or default_threads())
     except MachineError as error:
@@ -82,8 +82,8 @@ class Runner:
     def __init__(self, artifact: Artifact, options: CheckOptions) -> None:
         self._artifact, self._manifest, self._options = artifact, artifact.manifest, options
         is_for_arm = needs_qemu(artifact.manifest.target)
-        self._qemu = _under_qemu(artifact, options.choice) if is_for_arm else None
-        self._choice = options.choice if self._qemu else _device_for(artifact, options.choice)
+        self._qemu = under_qemu(artifact, options.choice) if is_for_arm else None
+        self._choice = options.choice if self._qemu else device_for(artifact, options.choice)
         self.is_emulated = self._choice.kind == "emulator"
         self.stage = "verifying on the emulator" if self.is_emulated else "verifying"
         if self._qemu:
@@ -124,11 +124,11 @@ class Runner:
     def check_can_sample(self, sizes: Sizes, largest_bytes: int | None) -> None:
         """The reference runs twice for a sample: whole, and kernel by kernel."""
         if largest_bytes is None:
-            raise _too_large("it did not run with a sample of its blocks either")
+            raise too_large("it did not run with a sample of its blocks either")
         if largest_bytes > _SAMPLED_BYTES:
-            raise _too_large(f"one of its tensors has {largest_bytes / 2**30:.3g} GiB")
+            raise too_large(f"one of its tensors has {largest_bytes / 2**30:.3g} GiB")
         if 2 * self._flops_per_core(sizes) / _REFERENCE_FLOPS_PER_CORE > self._sample_limit:
-            raise _too_large(f"even its reference would take over {self._sample_limit:g} s")
+            raise too_large(f"even its reference would take over {self._sample_limit:g} s")
 
     def _arrays(self, inputs: Inputs) -> list[np.ndarray]:
         arrays = [inputs[spec.name] for spec in self._manifest.inputs]
@@ -143,16 +143,16 @@ class Runner:
         try:
             return executor.run_counted(self._arrays(inputs), timeout=limit or None)
         except TimeoutError as error:
-            raise _too_large(f"it was stopped after running for {limit:g} s") from error
+            raise too_large(f"it was stopped after running for {limit:g} s") from error
 
     def _run_under_qemu(self, qemu: QemuExecutor, inputs: Inputs, limit: float) -> list[np.ndarray]:
         flops = self._flops_per_core(sizes_of(self._manifest.inputs, inputs))
         if limit and flops / _QEMU_FLOPS_PER_CORE > limit:
-            raise _too_large(f"qemu would take over {limit:g} s", "an Arm machine")
+            raise too_large(f"qemu would take over {limit:g} s", "an Arm machine")
         try:
             return qemu.run(self._arrays(inputs), timeout=limit or None)
         except TimeoutError as error:
-            raise _too_large(f"qemu was stopped after {limit:g} s", "an Arm machine") from error
+            raise too_large(f"qemu was stopped after {limit:g} s", "an Arm machine") from error
 
     def check_bounds(self, sizes: Sizes) -> int | None:
         """The bytes of the largest result, or None if it did not run. Raises `KernelFault`."""
@@ -171,9 +171,9 @@ class Runner:
         try:
             outputs, fault, obstacle = self._call("block_samples:run_sampled_in_worker", request)
         except TimeoutError as error:
-            raise _too_large(f"a sample of its blocks took {self._sample_limit:g} s") from error
+            raise too_large(f"a sample of its blocks took {self._sample_limit:g} s") from error
         if fault or obstacle:
-            raise KernelFault(fault) if fault else _too_large(obstacle)
+            raise KernelFault(fault) if fault else too_large(obstacle)
         return list(outputs)
 
     def _call(self, job: str, request: Any) -> Any:

@@ -19,6 +19,11 @@ from pipeline.settings import CheckSettings, ProgressSettings, ReferenceSettings
 from pipeline.verification.checking import check_artifact, load_definitions
 from pipeline.verification.concluding import warn_unless_shown
 from pipeline.verification.entries import check_entries
+from pipeline.verification.generation.checking import (
+    GenerationCheck,
+    check_against,
+    check_generation,
+)
 from pipeline.verification.host_twin import by_twin, has_same_kernels, needs_twin
 from pipeline.verification.inner_values import built_like
 from pipeline.verification.inputs.sampling import Inputs, sample_inputs
@@ -68,6 +73,8 @@ def verify(model: ModelOrPath, **keywords: Any) -> Verification:
     if not (is_by_twin or needs_qemu(target)):
         check_host(target)
     loading = loading_options(references, settings)
+    if artifact.manifest.generation and settings.inputs is not None:
+        raise UsageError("a model that generates is checked on its own text.\nLeave out --inputs.")
     examples = resolve_examples(specs, settings.inputs, artifact.manifest.processing)
     definitions = load_definitions(settings.custom_ops)
     with stored_reference(artifact) as graph:
@@ -87,7 +94,16 @@ def verify(model: ModelOrPath, **keywords: Any) -> Verification:
             result = check_entries(runnable, graph, examples, check_entry)
             return by_twin(result) if is_by_twin else result
 
+        def by_steps(each: Any) -> Verification:
+            wanted, recorded = GenerationCheck(), artifact.manifest.verification.divergence
+            if not is_named(each, ONNXRUNTIME):
+                wanted = check_against(each, loading, graph, recorded, options.seed, progress)
+            result = check_generation(runnable, graph, wanted, options, progress)
+            return by_twin(result) if is_by_twin else result
+
         def check(each: Any) -> Verification:
+            if artifact.manifest.generation:
+                return by_steps(each)
             if is_named(each, ONNXRUNTIME):
                 if references:
                     require_onnx(graph.model, ONNXRUNTIME, "Leave it out, to compare with TVM.")

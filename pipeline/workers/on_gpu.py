@@ -4,6 +4,7 @@ import functools
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -40,8 +41,12 @@ class GpuWorker:
     def run(
         self, inputs: Sequence[np.ndarray], out: Sequence[np.ndarray | None]
     ) -> list[np.ndarray]:
-        stage, job = f"running on {self.device}", f"{__name__}:run_in_worker"
-        return self._worker.call(stage, job, self._path, self._choice, inputs, len(out))
+        return self.call(f"{__name__}:run_in_worker", inputs, len(out))
+
+    def call(self, job: str, *arguments: Any) -> Any:
+        """Run a job that takes the artifact's path and the device first."""
+        stage = f"running on {self.device}"
+        return self._worker.call(stage, job, self._path, self._choice, *arguments)
 
 
 @functools.cache

@@ -193,10 +193,17 @@ def _diagonal(graph: Any, x: Value, *arguments: Value) -> Value | None:
     return node("Slice", node("Reshape", square, shape), [0], count, [-1], length + 1).value
 
 
+def _copy(graph: Any, target: Value, source: Value, _non_blocking: Value) -> Value:
+    """As in `buffer.copy_(x)`."""
+    kind = _scalar_types().from_value(target).onnx_type()
+    return graph.op("Expand", graph.op("Cast", source, to_i=kind), graph.op("Shape", target))
+
+
 _SYMBOLICS: dict[str, Symbolic] = {
     **{name: functools.partial(_on_floats, FORMULAS[getattr(aten, name)]) for name in _ELEMENTWISE},
     **dict.fromkeys(("addmm", "baddbmm"), _product),
     "binary_cross_entropy_with_logits": _logistic_loss,
+    "copy": _copy,
     "diagonal": _diagonal,
     "div": _divide,
     **dict.fromkeys(("floor_divide", "floordiv"), _floor_divide),

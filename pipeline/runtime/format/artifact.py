@@ -93,9 +93,11 @@ class Artifact:
     def plan(self, position: int) -> "Artifact":
         """An artifact with only this one of the target's plans, and no probe."""
         library, manifest = (self.library, *self.other_libraries)[position], self.manifest
-        return Artifact(
+        own = Artifact(
             manifest.plan(position), library, self.weights, self.source, self.source_data
         )
+        entries = [self.entry(i).plan(position) for i in range(len(manifest.entries))]
+        return own.with_entries(entries) if entries else own
 
     @property
     def source_bytes(self) -> int:

@@ -19,6 +19,7 @@ from pipeline.runtime.format.records import record_from, records_from
 from pipeline.runtime.format.signature import TensorSpec
 from pipeline.runtime.format.verdict import (
     CheckedSize,
+    Divergence,
     EmulatorCounts,
     OutputComparison,
     PlanVerdict,
@@ -359,4 +360,5 @@ def _verification(data: dict[str, Any]) -> Verification:
         plans=records_from(PlanVerdict, data.get("plans", [])),
         sizes=records_from(CheckedSize, data.get("sizes", [])),
         export=export and _verification(export),
+        divergence=data.get("divergence") and record_from(Divergence, data["divergence"]),
     )

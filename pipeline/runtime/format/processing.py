@@ -106,13 +106,17 @@ class Labels:
 
 @dataclass(frozen=True)
 class Processing:
-    """`tokenizer` is the content of a `tokenizer.json`. It is too large for the JSON form."""
+    """`tokenizer` is the content of a `tokenizer.json`. It is too large for the JSON form.
+
+    A model `could_generate` if it was built without a cache, but has the head for one.
+    """
 
     pictures: PictureSteps = PictureSteps()
     text: TextSteps | None = None
     labels: Labels | None = None
     tokenizer: str | None = dataclasses.field(default=None, repr=False)
     generation: Generation | None = None
+    could_generate: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return {k: v for k, v in dataclasses.asdict(self).items() if k != "tokenizer"}
@@ -128,4 +132,5 @@ class Processing:
             record_from(Labels, data["labels"]) if data.get("labels") else None,
             tokenizer,
             Generation.from_json(data["generation"]) if data.get("generation") else None,
+            bool(data.get("could_generate")),
         )

@@ -77,6 +77,24 @@ class CheckedSize:
 
 
 @dataclass(frozen=True)
+class Divergence:
+    """How a quantized decoder's probabilities for the next token differ from the float model's.
+
+    `kl` is the mean KL divergence in nats, and `error` the relative L2 error, over `tokens` tokens
+    of `text`, as run on `engine`. `weights` has the count of weights for each number of bits.
+    """
+
+    kl: float
+    top_token_agreement: float
+    error: float
+    max_error: float
+    tokens: int
+    text: str
+    engine: str
+    weights: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Verification:
     """`device` is where the model ran, and in what `precision`. `reason` says why nothing was
     shown, or names the overflow or the stray access that made it fail.
@@ -104,6 +122,7 @@ class Verification:
     paths: int = 0
     paths_compared: int = 0
     host: str | None = None
+    divergence: Divergence | None = None
 
     @property
     def passed(self) -> bool:
