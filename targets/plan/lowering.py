@@ -17,13 +17,13 @@ from targets.ir.strided import Order, Strided, index_before_split, plain_order
 from targets.ir.terms import Shape
 from targets.ir.views import View
 from targets.plan.buffers import BufferPlanner
+from targets.plan.caches.attention import lower_cached_attention
 from targets.plan.formulas import Formula, view_formula
 from targets.plan.fusion import Fusion, Read, is_indexable
 from targets.plan.inlining import Deferred
 from targets.plan.kernel_calls import Calls
 from targets.plan.packing import ComputedWeights
 from targets.plan.precision import Precisions
-from targets.plan.products.cached_attention import lower_cached_attention
 from targets.plan.products.matmuls import lower_matmul
 from targets.plan.products.repeats import index_before_reshape, is_repeated, only_feeds_matmuls
 from targets.plan.quantized import prologue_of

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tvm import relax
 
 from targets.graph.nodes import Node
-from targets.ir.cached_attention import CACHED_ATTENTION, CachedAttention
+from targets.ir.caches import CACHED_ATTENTION, CachedAttention
 from targets.ir.dtypes import ACCUMULATORS, FP16, INDEX, TaskTypes
 from targets.ir.formula_task import Parameter
 from targets.ir.indexing import moving, own_axes

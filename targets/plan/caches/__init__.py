@@ -1,0 +1,1 @@
+"""Find the kernels that write and read a cache where it lies."""
