@@ -292,6 +292,11 @@ def binary(op: Op, left: Value, right: Value) -> Binary:
     return Binary(op, dtype_of(left), left, right)
 
 
+def clamped(index: Value, most: Value) -> Binary:
+    """An int64 value, kept between 0 and `most`."""
+    return Binary(Op.MAX, INDEX, Binary(Op.MIN, INDEX, index, most), 0)
+
+
 def reduce(op: Op, init: Value, over: Iterable[Axis], body: Value) -> Reduce:
     return Reduce(op, dtype_of(body), init, tuple(over), body)
 

@@ -3,6 +3,7 @@
 import tvm
 from tvm import relax, tirx
 
+from targets.cpu.spec import CpuSpec
 from targets.generic.barriers import insert_barriers
 from targets.generic.legalize import legalize_operators
 from targets.generic.unit_reductions import remove_unit_reductions
@@ -11,6 +12,7 @@ from targets.link.emitting import emit
 from targets.link.size_formulas import size_formulas
 from targets.link.weights import extract_weights
 from targets.passes.compilation import Compilation
+from targets.passes.virtual_machine import with_tensors_reused, with_weights_unchecked
 
 
 def legalize(state: Compilation) -> None:
@@ -69,12 +71,14 @@ def derive_size_formulas(state: Compilation) -> None:
 def plan_memory(state: Compilation) -> None:
     """Share the buffers of intermediate values, and lower to calls of TVM's virtual machine."""
     state.announce(f"generating code for {state.options.target.label}")
-    steps = [
+    planning = [
         relax.transform.ToNonDataflow(),
         relax.transform.RemovePurityChecking(),
         relax.transform.CallTIRRewrite(),
         relax.transform.StaticPlanBlockMemory(),
         relax.transform.LowerAllocTensor(),
+    ]
+    lowering = [
         relax.transform.KillAfterLastUse(),
         relax.transform.LowerRuntimeBuiltin(),
         relax.transform.ComputePrimValue(),
@@ -82,7 +86,10 @@ def plan_memory(state: Compilation) -> None:
         relax.transform.AttachGlobalSymbol(),
     ]
     with state.backend.tvm_target:
-        state.module = tvm.transform.Sequential(steps)(state.module)
+        module = tvm.transform.Sequential(planning)(state.module)
+        if isinstance(state.options.target, CpuSpec):
+            module = with_weights_unchecked(with_tensors_reused(module), len(state.weights))
+        state.module = tvm.transform.Sequential(lowering)(module)
 
 
 def write_library(state: Compilation) -> None:

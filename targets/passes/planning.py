@@ -8,6 +8,7 @@ from targets.link.emitting import emit
 from targets.link.weight_layouts import noting_layouts
 from targets.passes.compilation import Compilation
 from targets.plan.block_layers import unpacked_values
+from targets.plan.caches.lowering import cache_operation_of
 from targets.plan.fusion import find_fusions
 from targets.plan.kernel_calls import Calls, Kernels
 from targets.plan.lowering import FunctionPlan, lowered_function
@@ -25,6 +26,9 @@ def read_formulas(state: Compilation) -> None:
     for name, function in relax_functions(state.module, dataflow_only=True):
         plan = state.plans[name] = FunctionPlan(function, Graph(function))
         for node in filter(computes, plan.graph.nodes):
+            if operation := cache_operation_of(node, state.module):
+                plan.cache_operations[node] = operation
+                continue
             with state.declines.catching(node.var):
                 plan.formulas[node] = formula_of(node, state.module, state.symbols)
 

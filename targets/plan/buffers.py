@@ -109,7 +109,8 @@ class BufferPlanner:
             is_alike = self.calls.parameter(buffer) == self.calls.parameter(var)
             self.calls.bind(var, buffer if is_alike else relax.op.reshape(buffer, var.ty.shape))
 
-    def defer(self, var: relax.Var, formula: Formula) -> None:
+    def defer(self, var: relax.Var, formula: Formula, must_wait: bool = False) -> None:
+        """With `must_wait` it stays a formula however long it is, for its reader to compute."""
         if formula.is_view and isinstance(source := self.of(formula.inputs[0]), Strided):
             return self.put(var, source.viewed(formula.shape, formula.view_index))
         is_free = self.precisions.is_free_cast(formula)
@@ -118,7 +119,7 @@ class BufferPlanner:
         waiting = [found for x in formula.inputs if isinstance(found := self.of(x), Deferred)]
         count = len(formula.terms) + sum(found.term_count for found in waiting)
         self.put(var, Deferred(formula, self._order_for(formula), count))
-        if count <= MAX_DEFERRED_TERMS or self._awaits_matmul(var):
+        if count <= MAX_DEFERRED_TERMS or must_wait or self._awaits_matmul(var):
             return
         moves, before = self.moves_before(var)
         grows = size_hint(product(formula.shape)) > size_hint(product(self.shape(before)))

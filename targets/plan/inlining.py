@@ -10,13 +10,28 @@ from tvm import relax
 from targets.ir.formula_task import with_axes_joined
 from targets.ir.indexing import iterations, own_axes, product, size_hint
 from targets.ir.strided import Order, Strided
-from targets.ir.terms import Axis, Element, Load, Reduce, Term, Value, axes_of, reduce
+from targets.ir.terms import (
+    Axis,
+    Binary,
+    Element,
+    Load,
+    Op,
+    Reduce,
+    Select,
+    Term,
+    Value,
+    axes_of,
+    reduce,
+)
 from targets.ir.traversal import rebuilt
 from targets.plan.formulas import Formula
 
 # A reduction that leaves fewer rows than this cannot share its kernel's threads.
 MIN_ROWS = 4
 MIN_WORK_FOR_THREADS = 1 << 16
+
+# Names a loop over the equal parts of a concatenation. The next loop is within a part.
+PARTS = "parts"
 
 Loops = tuple[Axis, ...]
 
@@ -70,12 +85,35 @@ class Inliner:
         if isinstance(found := self._lookup(value), Strided):
             dtype = str(value.ty.dtype)
             return Load(dtype, self.parameter(found.buffer), found.address(index))
+        if value in self._private and (parts := self._of_parts(value, found.formula, index, loops)):
+            return parts
         if (value, index) not in self._elements:
             self.inlined[value] += 1
             if not self._is_worth_inlining(value, found.formula, index, loops):
                 raise NeedsMemory(value)
             self._elements[value, index] = self.formula(found.formula, index, loops)
         return self._elements[value, index]
+
+    def _of_parts(
+        self, var: relax.Var, formula: Formula, index: tuple[Value, ...], loops: Loops
+    ) -> Term | None:
+        """An element of a concatenation of equal parts, if there is a loop over them."""
+        if formula.kind != "concat" or len(loops) < 2 or loops[-2].name != PARTS:
+            return None
+        (*outer, part, within), axis = loops, formula.joined_axis
+        shapes = (self._lookup(x) for x in formula.inputs)
+        lengths = {(x if isinstance(x, Strided) else x.formula).shape[axis] for x in shapes}
+        if lengths != {within.extent} or part.extent != len(formula.inputs):
+            return None
+        if index[axis] is not part * within.extent + within:
+            return None
+        self.inlined[var] += 1
+        inner = (*index[:axis], within, *index[axis + 1 :])
+        *others, result = (self.element(x, inner, (*outer, within)) for x in formula.inputs)
+        for number, value in reversed([*enumerate(others)]):
+            result = Select(formula.dtype, Binary(Op.EQUAL, "bool", part, number), value, result)
+        assert isinstance(result, Term)
+        return result
 
     def _is_worth_inlining(
         self, var: relax.Var, formula: Formula, index: tuple[Value, ...], loops: Loops

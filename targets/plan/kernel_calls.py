@@ -34,7 +34,6 @@ class Kernels:
         direct_layers: Collection[str] = (),
     ) -> None:
         self.builder, self.library, self.symbols = relax.BlockBuilder(module), library, symbols
-        self.imported = module
         self.tasks: dict[str, Task] = {}
         self._direct_layers = direct_layers
         self._built: dict[tuple[Task, bool], tuple[Kernel, relax.GlobalVar]] = {}
@@ -66,10 +65,6 @@ class Calls:
 
     def bind(self, var: relax.Var, value: relax.Expr) -> None:
         self.bindings.append(relax.VarBinding(var, self._kernels.builder.normalize(value)))
-
-    def function(self, name: relax.GlobalVar) -> tirx.PrimFunc:
-        """One of the module's own, as the importer wrote it."""
-        return self._kernels.imported[name]
 
     def parameter(self, buffer: relax.Expr) -> Parameter:
         shape = self.symbols.shape(buffer)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from tvm import relax
 
 from targets.graph.nodes import Graph, Node, variables_in, with_bindings
+from targets.ir.caches import CacheOperation
 from targets.ir.conv_task import ConvTask, KernelOperand
 from targets.ir.dtypes import TaskTypes
 from targets.ir.formula_task import Parameter
@@ -17,7 +18,7 @@ from targets.ir.strided import Order, Strided, index_before_split, plain_order
 from targets.ir.terms import Shape
 from targets.ir.views import View
 from targets.plan.buffers import BufferPlanner
-from targets.plan.caches.attention import lower_cached_attention
+from targets.plan.caches.lowering import lower_cache_operation
 from targets.plan.formulas import Formula, view_formula
 from targets.plan.fusion import Fusion, Read, is_indexable
 from targets.plan.inlining import Deferred
@@ -37,6 +38,7 @@ class FunctionPlan:
     function: relax.Function
     graph: Graph
     formulas: dict[Node, Formula] = field(default_factory=dict)
+    cache_operations: dict[Node, CacheOperation] = field(default_factory=dict)
     fusions: list[Fusion] = field(default_factory=list)
     precisions: Precisions = field(init=False)
     siblings: list[list[Fusion]] = field(default_factory=list)
@@ -54,7 +56,8 @@ class FunctionPlan:
     def _takes_any_layout(self, node: Node) -> bool:
         if self.precisions.is_free_cast(self.formulas.get(node)):
             return any(map(self._takes_any_layout, self.graph.users[node.var]))
-        return node in self.fused or node in self.formulas or node.op == "reshape"
+        is_ours = node in self.fused or node in self.formulas or node in self.cache_operations
+        return is_ours or node.op == "reshape"
 
     def goes_channels_last(self, fusion: Fusion) -> bool:
         return any(map(self._takes_any_layout, self.graph.users[fusion.nodes[-1].var]))
@@ -107,13 +110,16 @@ class _Lowering:
         return layers
 
     def _lower(self, node: Node) -> None:
+        operation = self._plan.cache_operations.get(node)
         if formula := self._plan.formulas.get(node):
-            self._buffers.defer(node.var, formula)
+            users = self._graph.users[node.var]
+            is_for_cache = len(users) == 1 and users[0] in self._plan.cache_operations
+            self._buffers.defer(node.var, formula, must_wait=is_for_cache)
         elif (shape := self._new_shape(node)) is not None:
             self._calls.declines.withdraw(node.var)
             if not self._keeps_repeats(node, shape) and not self._rearranges_in_place(node, shape):
                 self._buffers.reshape(node.var, node.args[0], shape)
-        elif not lower_cached_attention(self._buffers, node):
+        elif not (operation and lower_cache_operation(self._buffers, node, operation)):
             for var in variables_in(node.binding.value):
                 self._buffers.define(var)
             self._calls.bindings.append(node.binding)

@@ -22,6 +22,7 @@ from pipeline.importer.tensors.layout import full, replaced, with_shape
 from pipeline.importer.tensors.sizes import Size, key_of, product
 from pipeline.importer.tensors.tensor import Builder, Tensor
 from targets.graph.nodes import variables_in
+from targets.ir.caches import CacheWrite, as_attribute
 from targets.ir.rounding import ceil_div
 from targets.tir.loops import loop, when
 from targets.tir.procedures import Array, parallel, positions_in_block, snapshot
@@ -66,7 +67,11 @@ def written(
     result = compute(builder, "scatter", cache.shape, element, cache.dtype)
     if is_state(cache) and cache.scope is builder.scope and result.var is not None:
         call = procedure_in_place(
-            "write_cache", builder.states[cache], lambda state: _for_each(update, state, store)
+            "write_cache",
+            builder.states[cache],
+            lambda state: _for_each(update, state, store),
+            first_inputs=(update, first),
+            attributes=None if update.is_empty else as_attribute(CacheWrite(axis, circular)),
         )
         builder.writes_in_place[result] = cache, call
     return result

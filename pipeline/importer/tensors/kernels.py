@@ -1,7 +1,7 @@
 """New kernels: a formula for one element, which the planner fuses, or a procedure of loops."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -117,10 +117,23 @@ def procedure(
     return call_kernel(builder, name, *_procedure_function(builder, specs, write), specs)
 
 
-def procedure_in_place(name: str, target: Tensor, write: Callable[[Array], None]) -> relax.Expr:
+def procedure_in_place(
+    name: str,
+    target: Tensor,
+    write: Callable[[Array], None],
+    first_inputs: Sequence[Tensor] = (),
+    attributes: Mapping[str, str] | None = None,
+) -> relax.Expr:
     """A call that has yet to be bound. Nothing may read what `target` held once it has run."""
     builder, spec = target.builder, (target.dtype, target.shape)
-    symbol, arguments = _add_kernel(builder, name, *_procedure_function(builder, [spec], write))
+
+    def statements(array: Array) -> None:
+        for each in first_inputs:
+            builder.read(each, (0,) * each.rank)
+        write(array)
+
+    function, inputs = _procedure_function(builder, [spec], statements)
+    symbol, arguments = _add_kernel(builder, name, function.with_attr(attributes or {}), inputs)
     given = [*arguments, builder.value(target)]
     return relax.call_tir_inplace(symbol, given, len(arguments), tensor_type(*spec))
 

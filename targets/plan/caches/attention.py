@@ -5,38 +5,20 @@ from collections.abc import Sequence
 
 from tvm import relax
 
-from targets.graph.nodes import Node
-from targets.ir.caches import CACHED_ATTENTION, CachedAttention
-from targets.ir.dtypes import ACCUMULATORS, FP16, INDEX, TaskTypes
+from targets.ir.caches import CachedAttention
+from targets.ir.dtypes import ACCUMULATORS, FP16, TaskTypes
 from targets.ir.formula_task import Parameter
 from targets.ir.indexing import moving, own_axes
 from targets.ir.matmul_tasks import AttentionTask, KeyRange, Matrix, attention_leaves
 from targets.ir.strided import Strided, plain_order
 from targets.ir.tasks import Declined
-from targets.ir.terms import Axis, Binary, Op, Size, Value, binary, constant, unary
+from targets.ir.terms import Axis, Op, Value, binary, clamped, constant, unary
 from targets.plan.buffers import BufferPlanner
-from targets.plan.inlining import Deferred, Inliner, NeedsMemory
+from targets.plan.caches.stores import stored_in_one_kernel
+from targets.plan.inlining import Deferred, Inliner
 
 
-def lower_cached_attention(buffers: BufferPlanner, node: Node) -> bool:
-    """Whether the node is such an attention, and now has a kernel."""
-    attributes = buffers.calls.function(node.args[0]).attrs if node.op == "call_tir" else {}
-    if CACHED_ATTENTION not in attributes:
-        return False
-    rule = CachedAttention.of_attribute(str(attributes[CACHED_ATTENTION]))
-    with buffers.calls.declines.catching(node.var):
-        attention = _Attention(buffers, node.var, rule, list(node.args[1].fields))
-        while True:
-            try:
-                buffers.put(node.var, attention.call())
-                buffers.calls.declines.withdraw(node.var)
-                return True
-            except NeedsMemory as need:
-                buffers.stored(need.var)
-    return False
-
-
-class _Attention:
+class Attention:
     def __init__(
         self,
         buffers: BufferPlanner,
@@ -138,23 +120,19 @@ class _Attention:
     def _visible(self, inliner: Inliner) -> KeyRange:
         """It is clamped, since a GPU goes on to the end of a run whose lengths are wrong."""
         before, after = self._rule.before, self._rule.after
-        end = _clamped(self._element(inliner, self._lengths, [self._row]), self._key.extent)
+        end = clamped(self._element(inliner, self._lengths, [self._row]), self._key.extent)
         if before is None and after is None:
             return KeyRange(0, end)
         position = self._element(inliner, self._offsets, [self._row]) + self._query
-        end = end if after is None else _clamped(position + (after + 1), end)
-        return KeyRange(0 if before is None else _clamped(position - before, end), end)
+        end = end if after is None else clamped(position + (after + 1), end)
+        return KeyRange(0 if before is None else clamped(position - before, end), end)
 
     def _with_dense_rows(self, value: relax.Expr) -> Strided:
         """A cache of halves is widened as the kernel reads it."""
         found = self._buffers.of(value)
         if isinstance(found, Deferred) and found.formula.cast_from == FP16.dtype:
             value = found.formula.inputs[0]
-        tensor = self._buffers.stored(value)
+        tensor = stored_in_one_kernel(self._buffers, value)
         if tensor.strides[-1] != 1 and tensor.shape[-1] != 1:
             tensor = self._buffers.stored(value, plain_order(tensor.shape))
         return dataclasses.replace(tensor, strides=(*tensor.strides[:-1], 1))
-
-
-def _clamped(value: Value, most: Size) -> Value:
-    return Binary(Op.MAX, INDEX, Binary(Op.MIN, INDEX, value, most), 0)

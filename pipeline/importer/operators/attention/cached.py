@@ -20,7 +20,7 @@ from pipeline.importer.tensors.layout import (
 )
 from pipeline.importer.tensors.sizes import MAX_INT32, Shape, Size
 from pipeline.importer.tensors.tensor import Tensor
-from targets.ir.caches import CACHED_ATTENTION, CachedAttention
+from targets.ir.caches import CachedAttention, as_attribute
 from targets.tir.arithmetic import at_least, c_math
 from targets.tir.loops import loop
 from targets.tir.procedures import Array, parallel, procedure_function, snapshot, variable
@@ -84,7 +84,7 @@ def attend(
     if sinks is not None:
         inputs.append(with_shape(sinks, [heads], "the list of sinks"))
     rule = dataclasses.replace(rule, has_bias=mask is not None, has_sinks=sinks is not None)
-    function = _function(rule, inputs, shape).with_attr(CACHED_ATTENTION, rule.as_attribute())
+    function = _function(rule, inputs, shape).with_attr(as_attribute(rule))
     (result,) = call_kernel(builder, "attention", function, inputs, [(queries.dtype, shape)])
     return transpose(result, (0, 2, 1, 3))
 
