@@ -12,7 +12,7 @@ from targets.tir.procedures import Array, parallel, positions_in_block, snapshot
 from targets.tir.scalars import Scalar, as_expression, guarded, is_float, select
 
 # The columns that one job of a CPU carries down together, in vectors.
-_COLUMNS = 256
+_COLUMNS = 1024
 # One thread of a GPU adds 2 to this power elements, in each level of a tree.
 _TREE_BITS = 5
 # The elements of a mask that one job counts and lists, on a CPU and on a GPU.

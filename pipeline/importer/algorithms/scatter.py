@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from pipeline.importer.algorithms.ordering import first_positions
-from pipeline.importer.tensors.kernels import procedure
+from pipeline.importer.tensors.kernels import compute, procedure
 from pipeline.importer.tensors.layout import flatten, transpose
 from pipeline.importer.tensors.sizes import Size, product
 from pipeline.importer.tensors.tensor import Tensor
@@ -24,7 +24,7 @@ _FEW_STEPS, _MANY_THREADS = 32, 16384
 def scattered(
     source: Tensor,
     size: Size,
-    addresses: Tensor,
+    addresses: Tensor | Callable[..., Scalar],
     updates: Tensor,
     combine: Combine,
     are_distinct: bool = False,
@@ -33,6 +33,7 @@ def scattered(
 
     They start as those of `source`, a vector or a scalar.
     `addresses[before, step, after]` names the rows. Those that meet differ in `step` alone.
+    It may be a function of those three, where storing it would cost more than it saves.
     """
     builder, (before, steps, after, width) = source.builder, updates.shape
     copied, span = (1, 1) if builder.on_gpu else (_COPIED, _UPDATED)
@@ -42,10 +43,15 @@ def scattered(
         or builder.sizes.proves(product([before, after, width]) >= _MANY_THREADS)
     )
     if sorts:
+        if not isinstance(addresses, Tensor):
+            addresses = compute(builder, "addresses", (before, steps, after), addresses)
         order = first_positions(flatten(transpose(addresses, (0, 2, 1)), 2), steps)
 
+    def address(at: tuple[Scalar, ...]) -> Scalar:
+        return addresses[at] if isinstance(addresses, Tensor) else addresses(*at)
+
     def apply(result: Array, at: tuple[Scalar, ...], column: Scalar) -> None:
-        place, new = snapshot(addresses[at] * width + column), updates[(*at, column)]
+        place, new = snapshot(address(at) * width + column), updates[(*at, column)]
         result[place] = combine(result[place], new) if combine else new
 
     def in_order(result: Array) -> None:
@@ -67,8 +73,8 @@ def scattered(
                 return outer, order[outer * after + inner, i], inner
 
             def meets(i: Scalar) -> Scalar:
-                other = addresses[at(smaller(larger(i, 0), steps - 1))]
-                return (i >= 0) & (i < steps) & equal(other, addresses[at(rank)])
+                other = address(at(smaller(larger(i, 0), steps - 1)))
+                return (i >= 0) & (i < steps) & equal(other, address(at(rank)))
 
             with when(negated(meets(rank - 1 if combine else rank + 1))):
                 i = variable(rank)

@@ -6,12 +6,19 @@ import onnx
 import tvm
 from tvm import tirx
 
+from frontends.graph.traversal import all_nodes
 from pipeline.importer.node import Node, Value
 from pipeline.importer.refusals import Refused
 from pipeline.importer.tensors.control import ENDLESS, Routine, branch, define, repeat
 from pipeline.importer.tensors.failures import Contradiction, Unsupported
 from pipeline.importer.tensors.kernels import integer, truth
-from pipeline.importer.tensors.layout import move_axis, narrow, pick, stack, with_shape
+from pipeline.importer.tensors.layout import (
+    checked_reshape,
+    move_axis,
+    narrow,
+    pick,
+    stack,
+)
 from pipeline.importer.tensors.sizes import Size
 from pipeline.importer.tensors.tensor import Tensor
 from targets.tir.scalars import (
@@ -26,6 +33,7 @@ from targets.tir.scalars import (
 
 # A loop that carries a sequence has a different number of tensors at each step, so it is unrolled.
 MAX_UNROLLED = 256
+_SHORT_BODY = 12
 _USE_TENSORS = "Use tensors in its place, or make the condition and the count constant."
 
 
@@ -164,6 +172,13 @@ def _reversed(x: Tensor) -> Tensor:
     return narrow(x, 0, x.shape[0] - 1, x.shape[0], -1)
 
 
+def _steps_per_iteration(body: onnx.GraphProto, length: Size) -> int:
+    """A short body is written out several times, since an iteration and its join cost as much."""
+    if is_symbolic(length) or sum(1 for _ in all_nodes(body)) > _SHORT_BODY:
+        return 1
+    return next(count for count in (4, 5, 3, 2, 1) if length % count == 0)
+
+
 def _scan(
     node: Node,
     *inputs: Tensor,
@@ -190,16 +205,25 @@ def _scan(
             all_of(*(equal(x.shape[0], length) for x in scanned)), "its sequences differ in length"
         )
 
-        def step(number: Size, state: list[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        def step(number: Size, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             items = [
                 pick(x, 0, select(setting(backwards, i), length - 1 - number, number))
                 for i, x in enumerate(scanned)
             ]
             results = _tensors(_iteration(node, body, number, [*state, *items]))
-            return going, results[:carried], results[carried:]
+            return results[:carried], results[carried:]
 
-        results = repeat(builder, length, True, list(tensors[:carried]), step)
-        stacked = [with_shape(x, (length, *x.shape[1:]), "the result") for x in results[carried:]]
+        together = _steps_per_iteration(body, length)
+
+        def steps(turn: Size, state: list[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+            emitted = []
+            for i in range(together):
+                state, items = step(turn * together + i, state)
+                emitted.append(items)
+            return going, state, [stack(parts, 0) for parts in zip(*emitted, strict=True)]
+
+        results = repeat(builder, length // together, True, list(tensors[:carried]), steps)
+        stacked = [checked_reshape(x, (length, *x.shape[2:])) for x in results[carried:]]
         ordered = [
             _reversed(x) if setting(scan_output_directions, i) else x for i, x in enumerate(stacked)
         ]

@@ -12,7 +12,7 @@ from targets.cpu.primitives.vectors import Vectors
 from targets.cpu.spec import CpuSpec
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.formula_task import FormulaTask, Stage, addresses_in, runs_along
-from targets.ir.indexing import iterations, static, stride_along, volume
+from targets.ir.indexing import iterations, size_hint, static, stride_along, volume
 from targets.ir.rounding import ceil_div
 from targets.ir.terms import (
     Axis,
@@ -165,6 +165,8 @@ def _emit_stage(whole: Stage, buffers: list[Buffer], plan: FormulaPlan) -> None:
             return _emit_in_squares(stage, crossing, loads, buffers, plan)
         outer, inner = [a for a in axes[:-1] if a is not crossing], [crossing]
         span = max(plan.transposing_span, widest)
+        if iterations([crossing]) < plan.lanes:
+            outer, inner = _in_reading_order(stage, crossing, plan.span)
     length = in_kernel(along.extent) if along is not None else 1
     spans = ceil_div(length, span) if span else 1
     count = in_kernel(volume(outer)) * spans
@@ -192,6 +194,15 @@ def _emit_stage(whole: Stage, buffers: list[Buffer], plan: FormulaPlan) -> None:
 
         evaluator = VectorEvaluator([*buffers, *row], plan.lanes, interleaved, saved)
         evaluator.at(positions(job, outer)).loop_over(inner, value, innermost)
+
+
+def _in_reading_order(stage: Stage, crossing: Axis, span: int) -> tuple[list[Axis], list[Axis]]:
+    """The outer axes and the inner ones, so that a job reads `span` elements that lie together."""
+    address = next(a for a in addresses_in(stage.value) if stride_along(a, crossing) == 1)
+    axes = sorted(stage.axes[:-1], key=lambda a: -abs(size_hint(stride_along(address, a) or 0)))
+    fits = (n for n in range(len(axes)) if iterations([*axes[n:], stage.axes[-1]]) <= span)
+    taken = next(fits, len(axes) - 1)
+    return axes[:taken], axes[taken:]
 
 
 def _loads_in_squares(stage: Stage, along: Axis, crossing: Axis, lanes: int) -> list[Load]:

@@ -27,7 +27,7 @@ from targets.ir.terms import (
     axes_of,
     monomials,
 )
-from targets.ir.traversal import find_all, walk
+from targets.ir.traversal import find_all, substituted, walk
 from targets.tir.arithmetic import Arithmetic, ramp
 from targets.tir.evaluation import Evaluator, as_index, combined
 from targets.tir.loops import either, let, when
@@ -196,12 +196,35 @@ class VectorEvaluator(Evaluator):
     def _plain_load(self, term: Load) -> Expr:
         """Every second element takes two loads and a shuffle, in place of a load for each lane."""
         buffer, along, lanes = self.buffers[term.parameter], self._along, self._vectors.lanes
+        if term.dtype == str(buffer.dtype) and (repeats := self._repeats(term.address)):
+            first = self._at_lane(0).value(term.address)
+            few = T.bind(tirx.BufferLoad(buffer, [ramp(first, lanes // repeats)]))
+            return tirx.Shuffle([few] * repeats, [i // repeats for i in range(lanes)])
         is_alternate = along is not None and stride_along(term.address, along) == 2
         if not is_alternate or term.dtype != str(buffer.dtype):
             return super()._load(term)
         first = self._at_lane(0).value(term.address)
         halves = [tirx.BufferLoad(buffer, [ramp(first + at, lanes)]) for at in (0, lanes - 1)]
         return tirx.Shuffle(halves, [2 * i + (2 * i >= lanes) for i in range(lanes)])
+
+    def _repeats(self, address: Value) -> int | None:
+        """How many lanes in turn read each element, if those elements are neighbours."""
+        along, lanes = self._along, self._vectors.lanes
+        for quotient in find_all(Binary, address):
+            count = quotient.right
+            if quotient.op is Op.FLOOR_DIVIDE and quotient.left is along and isinstance(count, int):
+                assert along is not None
+                # Then every vector starts with an element's first lane.
+                sizes = lanes, *(number for number, _ in monomials(along.extent))
+                is_aligned = 1 < count < lanes and all(size % count == 0 for size in sizes)
+                coarse = substituted(address, {quotient: (element := Axis("element", 0))})
+                if (
+                    is_aligned
+                    and along not in axes_of(coarse)
+                    and stride_along(coarse, element) == 1
+                ):
+                    return count
+        return None
 
     def _guarded_load(self, term: Load) -> Expr:
         """A lane that a branch leaves out may read any element, but nothing beyond the buffer."""

@@ -232,3 +232,21 @@ def test_the_level_follows_the_processor_s_flags():
     assert best_level("aarch64", frozenset()).name == "armv8-a"
     with pytest.raises(pipeline.MachineError, match="riscv64"):
         best_level("riscv64", v4)
+
+
+@pytest.mark.parametrize("width", [3, 4, 13])
+def test_elements_that_are_repeated_or_dealt_out(width):
+    model = parse_model(
+        f"""g (float[1,3,6,{width}] x, float[300,290] wide) => (a, b, c, d, e) {{
+            a = Resize <mode = "nearest"> (x, , twice)
+            b = Resize <coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"> (x, , more)
+            c = SpaceToDepth <blocksize = 2> (a)
+            d = AveragePool <kernel_shape = [3,2], pads = [1,1,2,0], ceil_mode = 1, strides = [2,2]> (b)
+            e = EyeLike <k = -7> (wide) }}""",
+        19,
+        twice=np.array([1, 1, 2, 2], "f"),
+        more=np.array([1, 1, 3, 4], "f"),
+    )
+    compiled = pipeline.compile(model, target="cpu", verify=False)
+    inputs = random_inputs(compiled.inputs)
+    assert_close(compiled.run(inputs), run_onnxruntime(model, inputs))

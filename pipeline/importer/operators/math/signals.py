@@ -1,12 +1,14 @@
 """Fourier transforms, and the mel filter bank."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pipeline.importer.node import Node, dtype_named, in_float32
 from pipeline.importer.operators.math.reducing import around_axis
 from pipeline.importer.operators.tensor.slicing import padded
-from pipeline.importer.tensors.elementwise import apply, cast, where
-from pipeline.importer.tensors.kernels import compute, integer, reduce
+from pipeline.importer.tensors.elementwise import apply, cast
+from pipeline.importer.tensors.kernels import compute, integer, procedure, reduce
 from pipeline.importer.tensors.layout import (
     arange,
     flatten,
@@ -21,8 +23,9 @@ from pipeline.importer.tensors.layout import (
 from pipeline.importer.tensors.reductions import counted_from_front, matmul
 from pipeline.importer.tensors.sizes import Size
 from pipeline.importer.tensors.tensor import Builder, Tensor
-from targets.tir.procedures import Index
-from targets.tir.scalars import Scalar, all_of, equal, is_symbolic, larger, select
+from targets.tir.loops import loop
+from targets.tir.procedures import Array, Index, parallel, snapshot
+from targets.tir.scalars import Scalar, all_of, as_expression, equal, is_symbolic, larger, select
 
 # Up to this length, a transform is one product with a constant matrix.
 _MATRIX_LENGTH = 512
@@ -189,14 +192,38 @@ def _mel_weight_matrix(
     )
     dtype = "float64" if dtype_named(output_datatype) == "float64" else "float32"
     edges = cast(apply("floor", hertz * (length + 1) / cast(rate, "float64")), dtype)
-    left, peak, right = (narrow(edges, 0, start, count) for start in range(3))
-    bins = unsqueeze(arange(builder, length // 2 + 1, dtype), 1)
-    rises = bins < peak
-    slope = where(rises, bins - left, right - bins) / where(rises, peak - left, right - peak)
-    return cast(
-        where(apply("equal", bins, peak), 1, apply("maximum", slope, 0)),
-        dtype_named(output_datatype),
-    )
+    bins = builder.size(length // 2 + 1)
+
+    @contextmanager
+    def each(extent: Scalar) -> Iterator[Scalar]:
+        """On a CPU, threads would take longer to share it than one takes to do it."""
+        with (
+            parallel(extent if builder.on_gpu else 1) as (own,),
+            loop(1 if builder.on_gpu else extent) as i,
+        ):
+            yield own + i
+
+    def write(result: Array) -> None:
+        """Each band is a short triangle, and the rest is zero."""
+        with each(bins) as row, loop(count) as band:
+            result[row, band] = 0
+        with each(count) as band:
+            left, peak, right = (snapshot(edges[band + i]) for i in range(3))
+            first, last = (as_expression(within_bins(edge), "int64") for edge in (left, right))
+            with loop(last - first + 1) as step:
+                at = snapshot(as_expression(first + step, dtype))
+                rises = at < peak
+                slope = select(rises, at - left, right - at) / select(
+                    rises, peak - left, right - peak
+                )
+                result[first + step, band] = select(equal(at, peak), 1, select(slope > 0, slope, 0))
+
+    def within_bins(edge: Scalar) -> Scalar:
+        top = as_expression(bins - 1, dtype)
+        return select(edge > 0, select(edge < top, edge, top), 0)
+
+    (weights,) = procedure(builder, "mel_weights", [(dtype, (bins, count))], write)
+    return cast(weights, dtype_named(output_datatype))
 
 
 OPERATORS = {

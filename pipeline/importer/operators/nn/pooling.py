@@ -1,5 +1,6 @@
 """Pooling."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -10,7 +11,7 @@ from pipeline.importer.operators.nn.windows import AutoPad, Ints, Window, slidin
 from pipeline.importer.tensors.elementwise import apply
 from pipeline.importer.tensors.kernels import Reducer, compute, reduce
 from pipeline.importer.tensors.reductions import largest, mean, total
-from pipeline.importer.tensors.sizes import Size, product
+from pipeline.importer.tensors.sizes import Size, is_static, product
 from pipeline.importer.tensors.tensor import Tensor
 from targets.ir.rounding import ceil_div
 from targets.tir.procedures import Index
@@ -153,7 +154,12 @@ def average_pool(
         count = product(map(taps_counted, windows, index[2:]))
         return sums[index] / as_expression(count, x.dtype)
 
-    return compute(node.builder, "average", sums.shape, element)
+    sizes = [size for w in windows for size in (w.size, w.outputs, w.before, w.after)]
+    if node.builder.on_gpu or not is_static(sizes) or x.is_empty:
+        return compute(node.builder, "average", sums.shape, element)
+    by_axis = ([taps_counted(w, i) for i in range(w.outputs)] for w in windows)
+    counts = functools.reduce(np.multiply.outer, map(np.array, by_axis))
+    return sums / node.builder.known(counts if np.ptp(counts) else counts.max(), x.dtype)
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:

@@ -7,6 +7,8 @@ Coordinates are computed in float32, as onnxruntime does, so that both round at 
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from pipeline.importer.node import Node, in_float32
 from pipeline.importer.operators.tensor.shapes import sizes_from
 from pipeline.importer.tensors.elementwise import apply, cast, clip, where
@@ -80,9 +82,25 @@ def _rounded(coordinates: Tensor, rounding: Rounding) -> Tensor:
     )
 
 
+def _repeats(x: Tensor, axis: int, table: Tensor) -> int | None:
+    """How often the table takes each element in turn, if a CPU can do that inside its vectors."""
+    for count in (2, 4, 8) if table.constant is not None else ():
+        is_whole = x.builder.sizes.same(table.shape[0], x.shape[axis] * count)
+        if is_whole and np.array_equal(
+            np.asarray(table.constant), np.arange(table.shape[0]) // count
+        ):
+            return count
+    return None
+
+
 def _looked_up(x: Tensor, tables: dict[int, Tensor]) -> Tensor:
+    repeats = {} if x.builder.on_gpu else {axis: _repeats(x, axis, t) for axis, t in tables.items()}
+
+    def position(axis: int, i: Scalar) -> Scalar:
+        return i // count if (count := repeats.get(axis)) else tables[axis][i]
+
     def element(*index: Scalar) -> Scalar:
-        return x[tuple(tables[axis][i] if axis in tables else i for axis, i in enumerate(index))]
+        return x[tuple(position(axis, i) if axis in tables else i for axis, i in enumerate(index))]
 
     shape = [tables[axis].shape[0] if axis in tables else size for axis, size in enumerate(x.shape)]
     return compute(x.builder, "resize", shape, element, x.dtype) if tables else x

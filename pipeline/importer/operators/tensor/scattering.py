@@ -108,9 +108,8 @@ def _max_unpool(
     size, count = node.builder.size(product(shape)), product(x.shape)
     places = flatten(with_shape(indices, x.shape, "the indices"))
     position = checked_indices(places, [size])
-    addresses = compute(node.builder, "addresses", (1, count, 1), lambda *i: position(i[1:2]))
     zero, updates = node.builder.known(0, x.dtype), reshape(x, (1, count, 1, 1))
-    return reshape(scattered(zero, size, addresses, updates, None), shape)
+    return reshape(scattered(zero, size, lambda *i: position(i[1:2]), updates, None), shape)
 
 
 def _tensor_scatter(

@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.importer.node import Node, dtype_named
 from pipeline.importer.tensors.elementwise import apply, cast, where
 from pipeline.importer.tensors.failures import Contradiction, Unsupported
-from pipeline.importer.tensors.kernels import compute, integer, integers
+from pipeline.importer.tensors.kernels import compute, integer, integers, procedure
 from pipeline.importer.tensors.layout import (
     along,
     arange,
@@ -21,9 +21,16 @@ from pipeline.importer.tensors.layout import (
     transpose,
 )
 from pipeline.importer.tensors.reductions import axis_flags
-from pipeline.importer.tensors.sizes import Size, product, without_common_factors
+from pipeline.importer.tensors.sizes import (
+    Size,
+    is_static,
+    product,
+    without_common_factors,
+)
 from pipeline.importer.tensors.tensor import Tensor
 from targets.ir.rounding import ceil_div
+from targets.tir.loops import loop, when
+from targets.tir.procedures import Array, parallel
 from targets.tir.scalars import (
     all_of,
     any_of,
@@ -34,7 +41,11 @@ from targets.tir.scalars import (
     larger,
     negated,
     select,
+    within,
 )
+
+# A larger one is quicker to compute than to copy.
+_LARGEST_STORED_EYE = 1 << 16
 
 
 def _constant(
@@ -209,7 +220,19 @@ def _diagonals(x: Tensor) -> Tensor:
 
 
 def _eye_like(node: Node, x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
-    return cast(apply("equal", _diagonals(x), k), dtype_named(dtype) if dtype else x.dtype)
+    kind = dtype_named(dtype) if dtype else x.dtype
+    node.builder.require(x.rank == 2, "its input is not a matrix")
+    if node.builder.on_gpu or not is_static(x.shape) or product(x.shape) <= _LARGEST_STORED_EYE:
+        return cast(apply("equal", _diagonals(x), k), kind)
+
+    def write(result: Array) -> None:
+        with parallel(x.shape[0]) as (row,):
+            with loop(x.shape[1]) as column:
+                result[row, column] = 0
+            with when(within(row + k, x.shape[1])):
+                result[row, row + k] = 1
+
+    return procedure(node.builder, "eye", [(kind, x.shape)], write)[0]
 
 
 def _trilu(node: Node, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
