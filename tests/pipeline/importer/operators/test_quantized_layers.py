@@ -82,9 +82,9 @@ def test_projections_of_one_dynamically_quantized_tensor_are_one_kernel(check):
             {name}_biased = Add(scales, {name}_scaled)"""
 
     model = check(
-        f"""g (float[n,t,32] x) => (float[n,t,24] y) {{
+        f"""g (float[n,t,32] x) => (float[n,t,24] a, float[n,t,24] b) {{
             q, scale, zero = DynamicQuantizeLinear(x) {projection("a")} {projection("b")}
-            y = Mul(a_biased, b_biased) }}""",
+            a = Softmax(a_biased)  b = Softmax(b_biased) }}""",
         {"x": (2, 5, 32)},
         {"x": (1, 1, 32)},
         a_weights=steps("int8", 32, 24) // 2, b_weights=steps("int8", 32, 24) // 2,
