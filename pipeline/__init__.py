@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from pipeline.measuring.timing.profiling import KernelProfile, Profile
     from pipeline.runtime.format.signature import TensorSpec
     from pipeline.runtime.format.verdict import OutputComparison, Verification
+    from pipeline.runtime.generation.answers import Answer, AnswerStream
     from pipeline.runtime.model import Model
     from pipeline.runtime.processing.predicting import Prediction
     from pipeline.runtime.processing.ranking import Label
@@ -60,6 +61,8 @@ if TYPE_CHECKING:
     from pipeline.verification.verifying import verify
 
 __all__ = [
+    "Answer",
+    "AnswerStream",
     "ArtifactError",
     "Bisection",
     "BuildOutcome",
@@ -131,6 +134,7 @@ _HOMES = {
     "TensorExpression": "frontends.custom.definitions",
     "EngineTiming": "pipeline.measuring.timing.benchmarking",
     "Label": "pipeline.runtime.processing.ranking",
+    **dict.fromkeys(("Answer", "AnswerStream"), "pipeline.runtime.generation.answers"),
     "Model": "pipeline.runtime.model",
     "Prediction": "pipeline.runtime.processing.predicting",
     "State": "pipeline.runtime.state.state",

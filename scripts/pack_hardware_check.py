@@ -48,7 +48,7 @@ TMA_FAMILIES = frozenset({"gemm_tma", "halo_conv_tma", "implicit_conv_tma"})
 # Weights in bfloat16 do not shrink, so by default only these networks are packed in it.
 SMALL_NETWORKS = (
     "super-resolution", "mobilenet-v2", "dynamic-convolutions", "dynamic-encoder",
-    "dynamic-decoder", "long-sums",
+    "dynamic-decoder", "long-sums", "generation",
 )  # fmt: skip
 
 
@@ -98,7 +98,7 @@ class Packer:
             self._add_files(folder, pattern)
         for pattern in (
             "pipeline/diagnostics/__init__.py",
-            "pipeline/diagnostics/hardware_check/*.py",
+            "pipeline/diagnostics/hardware_check/**/*.py",
         ):
             self._add_files(Path(pipeline.__file__).parents[1], pattern)
         # Python itself reads this one, and knows no LZMA there.

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import tokenizers
 import transformers
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from frontends.frameworks import reason_of
 from frontends.huggingface.generation_settings import Vocabulary, declared_generation
@@ -82,7 +83,7 @@ def generation_declared_by(loaded: Loaded) -> Processing:
     config, head = model.config.to_dict(), model.get_output_embeddings()
     size = getattr(head, "out_features", None) or model.config.get_text_config(True).vocab_size
     settings = model.generation_config.to_dict()
-    return declared_generation(config, settings, vocabulary, repository, size)
+    return declared_generation(config, settings, vocabulary, repository, size, TO_LANGUAGE_CODE)
 
 
 def _graph_names(model: Any, request: ExportRequest, graph: onnx.GraphProto) -> dict[str, str]:

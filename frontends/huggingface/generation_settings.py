@@ -75,6 +75,7 @@ def declared_generation(
     vocabulary: Vocabulary,
     repository: Repository,
     vocabulary_size: int,
+    language_names: Mapping[str, str] | None = None,
 ) -> Processing:
     """`config` and `settings` are as in config.json and generation_config.json."""
     settings = {key: value for key, value in settings.items() if value is not None}
@@ -99,7 +100,7 @@ def declared_generation(
 
     has_encoder, speech = bool(config.get("is_encoder_decoder")), None
     if has_encoder:
-        speech = _speech(config, settings, repository)
+        speech = _speech(config, settings, repository, language_names or {})
     end_tokens, decoder = tokens("eos_token_id"), _decoder_config(config)
     start_tokens = tokens("decoder_start_token_id") or tokens("bos_token_id")
     banned = map(tuple, settings.get("bad_words_ids", ()))
@@ -196,7 +197,9 @@ def _text_of(repository: Repository, name: str) -> str | None:
         return path.read_text(encoding="utf-8-sig")
 
 
-def _speech(config: Settings, settings: Settings, repository: Repository) -> Speech | None:
+def _speech(
+    config: Settings, settings: Settings, repository: Repository, language_names: Mapping[str, str]
+) -> Speech | None:
     """None unless the encoder reads log-mel windows. Other encoders are given arrays."""
     extractor = (repository.read_json("processor_config.json") or {}).get("feature_extractor")
     extractor = extractor or repository.read_json("preprocessor_config.json") or {}
@@ -221,6 +224,7 @@ def _speech(config: Settings, settings: Settings, repository: Repository) -> Spe
         timestamp_samples=timestamp_samples,
         max_initial_timestamp=settings.get("max_initial_timestamp_index"),
         languages=languages,
+        language_names=dict(language_names),
         tasks=tasks,
         language=settings.get("language")
         or next((n for n in languages if languages[n] in forced), None),

@@ -1,15 +1,19 @@
 """Results go to standard output; progress and errors to standard error. Pipes get plain text."""
 
+import argparse
 import dataclasses
 import json
 import os
+import signal
 import sys
 import textwrap
 import time
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from typing import Any, NoReturn
 
+from pipeline.errors import PipelineError
 from pipeline.progress import Progress
 
 _PROGRESS_SECONDS = 2
@@ -17,9 +21,12 @@ _PROGRESS_SECONDS = 2
 
 def printable(text: str) -> str:
     """Names come from the model. They must not steer the terminal, or fail to encode."""
-    shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return encodable("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text))
+
+
+def encodable(text: str) -> str:
     encoding = sys.stdout.encoding or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_lines(lines: Sequence[str]) -> None:
@@ -50,6 +57,19 @@ def format_warning(message: Warning | str, *_where: object, **_line: object) -> 
     # On a terminal, it takes the place of the progress line.
     clear_line = "\r\x1b[K" if sys.stderr.isatty() else ""
     return f"{clear_line}warning: {printable(str(message))}\n"
+
+
+def run_script(run: Callable[[argparse.Namespace], int], arguments: argparse.Namespace) -> NoReturn:
+    """Run a bundle's script, and report a failure as the commands do."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly, as when piped into `head`.
+    warnings.formatwarning = format_warning
+    try:
+        sys.exit(run(arguments))
+    except PipelineError as error:
+        print_error(str(error))
+        if arguments.json:
+            print_json({"error": error_object(error)})
+        sys.exit(error.exit_code)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

@@ -14,6 +14,7 @@ from pipeline.cli.commands import artifacts as commands
 from pipeline.cli.commands import deploy as deploy_commands
 from pipeline.cli.commands import models as model_commands
 from pipeline.cli.commands.bisect import bisect_command
+from pipeline.cli.commands.generate import generate_command
 from pipeline.cli.commands.hardware_check import hardware_check_command
 from pipeline.cli.commands.inspect import inspect_command
 from pipeline.cli.commands.profile import profile_command
@@ -53,6 +54,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "compile": model_commands.compile_command,
     "export": model_commands.export_command,
     "run": run_command,
+    "generate": generate_command,
     "verify": commands.verify_command,
     "bench": commands.bench_command,
     "profile": profile_command,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline.cli.console import table
 from pipeline.compiling.winograd_fallback import fallback_note
 from pipeline.measuring.timing.benchmarking import EngineTiming
+from pipeline.measuring.timing.generation import GenerationTiming
 from pipeline.runtime.format.processing import PictureSteps, Processing
 from pipeline.runtime.format.verdict import Divergence, Verification
 from pipeline.runtime.model import Model, artifact_of
@@ -165,8 +166,23 @@ def _divergence_lines(found: Divergence) -> list[str]:
     ]
 
 
+def _generation_speed(timing: GenerationTiming) -> list[str]:
+    source = "the encoder"
+    if timing.prompt_tokens:
+        pace = 1e3 * timing.prompt_tokens / timing.first_token_ms
+        source = f"a prompt of {counted(timing.prompt_tokens, 'token')} ({pace:.0f} a second)"
+    threads = f" with {counted(timing.threads, 'thread')}" if timing.threads else ""
+    return [
+        f"Speed on {timing.device}{threads}, the median of {counted(timing.runs, 'run')}",
+        f"  first token  {timing.first_token_ms:.1f} ms, with {source}",
+        f"  decoding     {timing.tokens_per_second:.1f} tokens a second, over {timing.new_tokens}",
+    ]
+
+
 def bench_report(timings: Sequence[EngineTiming]) -> list[str]:
     ours, *peers = timings
+    if isinstance(ours, GenerationTiming):
+        return _generation_speed(ours)
     rows = [
         [
             t.name,

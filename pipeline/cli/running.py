@@ -22,6 +22,7 @@ from pipeline.data.output_files import (
 )
 from pipeline.errors import InputError, UsageError
 from pipeline.runtime.format.files import check_none_is_read
+from pipeline.runtime.format.generation import refuse_generation
 from pipeline.runtime.format.processing import Processing
 from pipeline.runtime.model import Model, artifact_of
 from pipeline.runtime.processing.batching import BatchRunner, Job, Outcome
@@ -48,6 +49,7 @@ class RunRequest:
 
 def run_and_report(model: Model, request: RunRequest) -> int:
     """Returns the exit code, which is not 0 if any of several inputs failed."""
+    refuse_generation(artifact_of(model).manifest.generation, "`run`")
     check_top(request.top)
     if model.inputs and not (request.files.entries or request.texts):
         raise _nothing_given(model)

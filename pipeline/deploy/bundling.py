@@ -14,6 +14,7 @@ from pipeline.deploy.writing import MARK, REQUIREMENTS_FILE, Contents, Editable,
 from pipeline.errors import DeviceError, MachineError, UsageError
 from pipeline.loading import ModelOrPath, artifact_from
 from pipeline.runtime.format.artifact import Artifact, needs_extra_runtime
+from pipeline.runtime.format.generation import refuse_generation
 from pipeline.runtime.format.manifest import Manifest, check_tvm_version
 from pipeline.runtime.model import Model
 from pipeline.runtime.processing.layouts import picture_layout
@@ -22,8 +23,23 @@ from targets.link.tvm_runtime import MACHINES, installed, runtime_libraries
 
 _MODEL_FILE, _DOCKERFILE = Path("model.tvmp"), Path("Dockerfile")
 _HERE = Path(__file__).parent
-_CLI_MODULES = ("__init__", "answers", "console", "numbers", "overflow_warning", "running")
-_DATA_MODULES = ("__init__", "input_files", "input_folders", "label_files", "output_files")
+_CLI_MODULES = (
+    "__init__",
+    "answers",
+    "console",
+    "generating",
+    "numbers",
+    "overflow_warning",
+    "running",
+)
+_DATA_MODULES = (
+    "__init__",
+    "input_files",
+    "input_folders",
+    "label_files",
+    "output_files",
+    "prompt_files",
+)
 # The part of the package that runs a model.
 _PACKAGE = (
     "__init__.py",
@@ -107,12 +123,13 @@ def write_bundle(model: ModelOrPath, folder: Path, server: str | None, name: str
 
 def _for_programs(artifact: Artifact) -> Contents:
     manifest = artifact.manifest
-    own = [_HERE / "run.py", _HERE / "CMakeLists.txt", *_files_in(_HERE / "cpp")]
+    own = [_HERE / "CMakeLists.txt", *_files_in(_HERE / "cpp")]
     return {
         REQUIREMENTS_FILE: _requirements(["numpy>=2.1", *_for_preprocessing(manifest)]),
         **_runtime_files(artifact),
         Path("third_party/include.zip"): _zipped_headers(own),
         **{path.relative_to(_HERE): path for path in own},
+        Path("run.py"): _HERE / ("generate.py" if manifest.generation else "run.py"),
         _DOCKERFILE: Editable(dockerfiles.for_run_script(manifest.target)),
         _MODEL_FILE: artifact.without_source(),
     }
@@ -121,6 +138,7 @@ def _for_programs(artifact: Artifact) -> Contents:
 def _for_triton(artifact: Artifact, name: str) -> tuple[Contents, str | None]:
     from pipeline.deploy.batching.proof import why_no_batching  # It loads onnx, which is slow.
 
+    refuse_generation(artifact.manifest.generation, "a Triton bundle")
     reason, version = why_no_batching(artifact), Path("1")
     manifest = dataclasses.replace(artifact.manifest, independent_rows=reason is None)
     return {
@@ -197,8 +215,13 @@ def _for_preprocessing(manifest: Manifest) -> list[str]:
     needed = []
     shapes = [spec.shape for spec in (*manifest.inputs, *manifest.outputs)]
     # Two dynamic axes are a batch of sequences more often than a grey picture.
-    if any(picture_layout(s) and (len(s) > 2 or isinstance(s[0], int)) for s in shapes):
+    has_pictures = any(picture_layout(s) and (len(s) > 2 or isinstance(s[0], int)) for s in shapes)
+    if manifest.processing.pictures.input if manifest.generation else has_pictures:
         needed.append("pillow>=11")
     if manifest.processing.tokenizer:
         needed.append("tokenizers>=0.20")
+    if manifest.generation and manifest.generation.chat_template:
+        needed.append("jinja2>=3.1.6")
+    if manifest.generation and manifest.generation.speech:
+        needed += ["soundfile>=0.13", "soxr>=0.5"]
     return needed

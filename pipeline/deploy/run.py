@@ -1,9 +1,6 @@
 """Run the model in this folder: python run.py --inputs cat.png, or --inputs in.npz -o out.npz"""
 
 import argparse
-import signal
-import sys
-import warnings
 from pathlib import Path
 
 import pipeline
@@ -49,13 +46,4 @@ def run(given: argparse.Namespace) -> int:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly, as when piped into `head`.
-    warnings.formatwarning = console.format_warning
-    arguments = parse_arguments()
-    try:
-        sys.exit(run(arguments))
-    except pipeline.PipelineError as error:
-        console.print_error(str(error))
-        if arguments.json:
-            console.print_json({"error": console.error_object(error)})
-        sys.exit(error.exit_code)
+    console.run_script(run, parse_arguments())

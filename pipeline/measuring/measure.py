@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from pipeline.errors import UsageError
 from pipeline.loading import ModelOrPath, artifact_from
 from pipeline.measuring.report.content import Content, report_path
 from pipeline.measuring.timing.benchmarking import BenchSettings, EngineTiming, time_engines
+from pipeline.measuring.timing.generation import time_generation
 from pipeline.measuring.timing.profiling import Profile, ProfileSettings, profile_kernels
 from pipeline.measuring.timing.settings import TimingSettings
 from pipeline.progress import silent
@@ -15,8 +17,15 @@ from pipeline.settings import keywords_of
 
 @keywords_of(BenchSettings)
 def bench(model: ModelOrPath, **keywords: Any) -> list[EngineTiming]:
-    """Time a model and then each reference, by default onnxruntime, for about `seconds` each."""
+    """Time a model and then each reference, by default onnxruntime, for about `seconds` each.
+
+    A model that generates is timed alone, on `new_tokens` after a prompt of `prompt_tokens`.
+    """
     settings, artifact = BenchSettings(**keywords), artifact_from(model)
+    if artifact.manifest.generation:
+        return [time_generation(artifact, settings)]
+    if settings.prompt_tokens is not None or settings.new_tokens is not None:
+        raise UsageError("only a model that generates has tokens to count.\nLeave them out.")
     page = report_path(settings.report)
     timings = time_engines(artifact, settings)
     if page:

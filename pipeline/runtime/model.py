@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,8 +20,10 @@ from pipeline.runtime import tensors
 from pipeline.runtime.binding import Bind, native_executor
 from pipeline.runtime.devices import DeviceChoice, Executor
 from pipeline.runtime.format.artifact import Artifact, write_artifact
+from pipeline.runtime.format.generation import refuse_generation
 from pipeline.runtime.format.manifest import EntryPoint, KernelInfo, Manifest
 from pipeline.runtime.format.metadata import ModelMetadata
+from pipeline.runtime.format.processing import Processing
 from pipeline.runtime.format.signature import (
     TensorSpec,
     check_names,
@@ -32,6 +34,10 @@ from pipeline.runtime.format.signature import (
     widened,
 )
 from pipeline.runtime.format.verdict import Verification
+from pipeline.runtime.generation.answers import AnswerStream
+from pipeline.runtime.generation.generator import Generator
+from pipeline.runtime.generation.options import Keywords
+from pipeline.runtime.generation.steps import Decoder
 from pipeline.runtime.processing.batching import Job
 from pipeline.runtime.processing.predicting import Prediction, Preprocessor, name_of, predictions
 from pipeline.runtime.processing.text import Text
@@ -185,6 +191,7 @@ class Model:
         GPU if an input is there. `out` is as for `run`.
         """
         if len(inputs) != len(self._accepted):
+            refuse_generation(self._artifact.manifest.generation, "a plain call")
             raise InputError(
                 f"{len(inputs)} inputs were given, but the model takes {len(self.inputs)}.\n"
                 f"Give {quoted([spec.name for spec in self.inputs])}, in that order."
@@ -266,6 +273,22 @@ class Model:
         jobs = self._preprocessor.jobs(pictures, texts, truncate)
         return predictions(self.run, self._preprocessor, jobs, top, batch_size)
 
+    def generate(
+        self, prompt: Any = None, *, inputs: Any = None, **options: Unpack[Keywords]
+    ) -> Any:
+        """An `Answer` to text, chat messages or token ids, or a list of them for a list of those.
+
+        A chat model takes text as a user's message, unless it is `raw`. A model of speech takes a
+        sound file or an array instead, also as `inputs`. Options default to the model's own.
+        """
+        return generator_of(self).generate(prompt, inputs, options)
+
+    def stream(
+        self, prompt: Any = None, *, inputs: Any = None, **options: Unpack[Keywords]
+    ) -> AnswerStream:
+        """The text of `generate`, in pieces as it is written. Its `answer` is the whole."""
+        return generator_of(self).stream(prompt, inputs, options)
+
     def __reduce__(self) -> tuple[type["Model"], tuple[Any, ...], Any]:
         """A copy holds the whole artifact and the model's own state, and binds to a device anew."""
         contents = contents_of(self._state) if self._state else ()
@@ -290,7 +313,21 @@ class Model:
         return f"<Model for {self.target}: ({inputs}) -> ({outputs})>"
 
     @functools.cached_property
+    def _generator(self) -> Generator:
+        if self._artifact.manifest.generation is None:
+            raise UsageError(
+                "the model was not built for generation.\n"
+                'Compile it with --task generate (task="generate"), or use `run`.'
+            )
+        entries = self._bound_entries()
+        caller = functools.partial(_caller, self._artifact, self._choice, self._seed)
+        return Generator(
+            Decoder(self._artifact.manifest, lambda **sizes: State(Store(entries, sizes), caller))
+        )
+
+    @functools.cached_property
     def _preprocessor(self) -> Preprocessor:
+        refuse_generation(self._artifact.manifest.generation, "a prediction")
         return Preprocessor(self.inputs, self._artifact.manifest.processing)
 
     def _bound(self) -> Executor:
@@ -364,6 +401,7 @@ class Model:
         return arrays
 
     def _checked(self, inputs: Mapping[str, ArrayLike]) -> list[np.ndarray]:
+        refuse_generation(self._artifact.manifest.generation, "a plain call")
         arrays = checked_inputs(self.inputs, inputs)
         pairs = zip(self.inputs, arrays, strict=True)
         self._accepted = [(spec.name, array.dtype, array.shape) for spec, array in pairs]
@@ -418,6 +456,7 @@ def _caller(
         inputs=entry.inputs,
         outputs=entry.outputs,
         ignored_inputs=artifact.manifest.ignored_inputs,
+        processing=Processing(),
     )
     caller = Model(dataclasses.replace(artifact, manifest=manifest), choice, seed=seed)
     caller._executor = executor
@@ -452,6 +491,11 @@ def with_random_state(
 def artifact_of(model: Model) -> Artifact:
     """The model's artifact. This is for the other stages, and is not public."""
     return model._artifact
+
+
+def generator_of(model: Model) -> Generator:
+    """What generates for the model. This is for the other stages, and is not public."""
+    return model._generator
 
 
 def gpu_index_of(model: Model) -> int | None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import UsageError
+from pipeline.runtime.format.generation import refuse_generation
 from pipeline.runtime.model import Model, artifact_of
 from pipeline.session.binding import IOBinding, check_output_names, run_on_values
 from pipeline.session.descriptions import ModelMetadata, NodeArg, model_metadata, node_arg
@@ -195,6 +196,7 @@ class InferenceSession:
         keywords = {name: value for name, value in self._keywords.items() if name not in overruled}
         # Subclasses that were written for onnxruntime may use the name `model` themselves.
         self.model = self._compiled = open_model(self._source, self._settings, providers, keywords)
+        refuse_generation(artifact_of(self._compiled).manifest.generation, "an InferenceSession")
         self._providers = providers
         self._float_inputs = {s.name: s.dtype for s in self._compiled.inputs if "float" in s.dtype}
 

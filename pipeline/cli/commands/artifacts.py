@@ -21,7 +21,7 @@ from pipeline.cli.flag_groups import (
     flags_given,
     keywords_from,
 )
-from pipeline.defaults import BENCH_SECONDS
+from pipeline.defaults import BENCH_NEW_TOKENS, BENCH_PROMPT_TOKENS, BENCH_SECONDS
 from pipeline.errors import MachineError, VerificationWarning
 
 
@@ -60,6 +60,13 @@ def bench_command(
     data: InputFlags,
     references: ReferenceFlags,
     seconds: Annotated[float, Option(help="How long to time each engine.")] = BENCH_SECONDS,
+    prompt_tokens: Annotated[
+        int | None,
+        Option(metavar="N", help=f"For a model that generates. Default: {BENCH_PROMPT_TOKENS}."),
+    ] = None,
+    new_tokens: Annotated[
+        int | None, Option(metavar="N", help=f"After that prompt. Default: {BENCH_NEW_TOKENS}.")
+    ] = None,
     report: flags.Report = None,
     running: RunFlags,
     as_json: flags.Json = False,
@@ -70,6 +77,7 @@ def bench_command(
     with console.showing_progress() as progress:
         timings = pipeline.bench(
             artifact, inputs=data.files(), seconds=seconds, report=report, progress=progress,
+            prompt_tokens=prompt_tokens, new_tokens=new_tokens,
             **keywords_from(references, running),
         )  # fmt: skip
     if as_json:

@@ -1,6 +1,7 @@
 """Build the check's networks into a zip, with their inputs and onnxruntime's outputs."""
 
 import dataclasses
+import functools
 import importlib.util
 import json
 import re
@@ -17,7 +18,8 @@ from frontends.frameworks import EXTRAS, require
 from frontends.graph.onnx_runtime import onnxruntime
 from pipeline.compiling.single import compile
 from pipeline.diagnostics.hardware_check import palette
-from pipeline.diagnostics.hardware_check.contents import INDEX, Build, sample_member
+from pipeline.diagnostics.hardware_check.contents import DECODER, INDEX, Build, sample_member
+from pipeline.diagnostics.hardware_check.generation import network as decoder
 from pipeline.diagnostics.hardware_check.plain_networks import PLAIN_NETWORKS
 from pipeline.errors import UsageError
 from pipeline.progress import Progress
@@ -56,13 +58,14 @@ def default_networks(with_large_batches: bool = True) -> list[str]:
         return list(PLAIN_NETWORKS)
     from pipeline.diagnostics.hardware_check.networks import NETWORKS
 
-    return [name for name, each in NETWORKS.items() if with_large_batches or not each.batch]
+    names = [name for name, each in NETWORKS.items() if with_large_batches or not each.batch]
+    return [*names, DECODER]
 
 
 def check_networks(names: Sequence[str]) -> None:
     if others := [name for name in names if name not in PLAIN_NETWORKS]:
         require("torch", f'the model "{others[0]}"')
-        known = [*default_networks(), *PLAIN_NETWORKS]
+        known = dict.fromkeys([*default_networks(), *PLAIN_NETWORKS])
         if unknown := [name for name in others if name not in known]:
             raise UsageError(f'unknown model "{unknown[0]}".\nUse {", ".join(known)}.')
 
@@ -132,6 +135,8 @@ def _export(name: str, path: Path) -> _Exported:
     if name in PLAIN_NETWORKS:
         plain = PLAIN_NETWORKS[name]
         onnx.save(model := plain.build(), path)
+        if name == DECODER:
+            return _Exported(path, model.graph, decoder.prompts())
         shapes: Shapes = {
             each.name: tuple(a.dim_param or a.dim_value for a in each.type.tensor_type.shape.dim)
             for each in model.graph.input
@@ -167,9 +172,13 @@ def _sample(shapes: Shapes, sizes: dict[str, int], limits: dict[str, int]) -> di
 
 
 def _write_samples(archive: zipfile.ZipFile, name: str, exported: _Exported) -> None:
-    session = onnxruntime.InferenceSession(exported.path, providers=["CPUExecutionProvider"])
+    if name == DECODER:
+        expected = decoder.Reference().run
+    else:
+        session = onnxruntime.InferenceSession(exported.path, providers=["CPUExecutionProvider"])
+        expected = functools.partial(session.run, None)
     for index, inputs in enumerate(exported.samples):
-        for part, arrays in (("inputs", inputs.values()), ("expected", session.run(None, inputs))):
+        for part, arrays in (("inputs", inputs.values()), ("expected", expected(inputs))):
             with archive.open(sample_member(name, index, part), "w") as member:
                 np.savez(member, *arrays)
 

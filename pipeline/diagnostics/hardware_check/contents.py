@@ -10,6 +10,8 @@ import numpy as np
 INDEX = "builds.json"
 # A network with an input of this name looks it up in a table, and is also given a bad index.
 INDICES = "tokens"
+# The network that generates. Its samples are prompts, and the logits of each step.
+DECODER = "generation"
 # The largest error allowed, as a fraction of an output's largest value.
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
 

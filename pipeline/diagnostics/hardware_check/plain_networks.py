@@ -8,7 +8,8 @@ import numpy as np
 import onnx
 
 from pipeline.diagnostics.demo.tour import EMBEDDED_MODEL
-from pipeline.diagnostics.hardware_check.contents import INDICES
+from pipeline.diagnostics.hardware_check.contents import DECODER, INDICES
+from pipeline.diagnostics.hardware_check.generation.network import tiny_decoder
 
 _MIXED_LAYERS = """
 <ir_version: 10, opset_import: ["" : 20]>
@@ -76,4 +77,5 @@ PLAIN_NETWORKS = {
         tuple({"sequence": length} for length in (9, 40, 23)),
         {INDICES: 64},
     ),
+    DECODER: PlainNetwork(tiny_decoder),
 }

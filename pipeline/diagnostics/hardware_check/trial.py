@@ -1,5 +1,6 @@
 """Check and time one build. What it finds is saved at each step, since the next may crash."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -17,12 +18,14 @@ import numpy as np
 
 from pipeline.diagnostics.hardware_check import palette
 from pipeline.diagnostics.hardware_check.contents import (
+    DECODER,
     INDICES,
     TOLERANCES,
     Build,
     read_builds,
     read_sample,
 )
+from pipeline.diagnostics.hardware_check.generation import stepping
 from pipeline.loading import model_from
 from pipeline.runtime.ffi import import_ffi_without_torch
 from pipeline.runtime.format.artifact import read_artifact
@@ -59,6 +62,10 @@ class Trial:
     def run(self) -> None:
         # tvm_ffi would compile an add-on for an older PyTorch.
         import_ffi_without_torch()
+        if self._build.network == DECODER:
+            with self._step("generating"):
+                self._check_generation(self._loaded())
+            return
         has_torch, model = False, None
         # PyTorch's CUDA libraries need a real driver, and nothing is timed on the emulator.
         if "TVM_PIPELINE_EMULATOR_GPU" not in os.environ and importlib.util.find_spec("torch"):
@@ -127,6 +134,19 @@ class Trial:
                 self._save()
         self._note_graphs(model)
 
+    def _check_generation(self, model: Model) -> None:
+        """A lower precision may settle a close call otherwise, so only its logits are judged."""
+        for sample, (prompts, (expected,)) in enumerate(self._samples):
+            logits = stepping.forced_logits(model, prompts, expected)
+            self._found["errors"][f"sample {sample}"] = error_of([logits], [expected])
+            if self._build.precision == "fp32":
+                self._found["problems"] += stepping.token_faults(model, prompts, expected)
+            self._save()
+        if model.device != "emulator":  # A row's time is that of one token.
+            answer = functools.partial(model.generate, [0], max_new_tokens=self._calls)
+            self._found["host_ms"] = min(timeit.repeat(answer, number=1)) / self._calls * 1e3
+        self._note_graphs(model)
+
     def _check_queued(self, model: Model) -> None:
         from pipeline.diagnostics.hardware_check.queued_calls import queued_calls  # It loads TVM.
 
@@ -141,6 +161,8 @@ class Trial:
 
     def _note_graphs(self, model: Model) -> None:
         executor: Any = model._bound()
+        if model.entries:
+            executor = model._bound_entries().executors[[*model.entries].index("step")]
         self._found["why_no_graph"] = executor.why_no_graph
         self._found["graph"] = "no" if executor.why_no_graph else "yes"
 

@@ -65,13 +65,15 @@ class EngineTiming:
 @dataclass(frozen=True, kw_only=True)
 class BenchSettings(ReferenceSettings, TimingSettings):
     seconds: float = BENCH_SECONDS
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
 
 
 def time_engines(artifact: Artifact, settings: BenchSettings) -> list[EngineTiming]:
     """Times our build first, and then each reference, for about `settings.seconds` each."""
     progress, choice = settings.progress or silent, settings.choice
     inputs, seed = settings.inputs, settings.seed
-    gpu_index = _gpu_to_time(artifact, choice)
+    gpu_index = gpu_to_time(artifact, choice)
     threads, precision = choice.threads or default_threads(), artifact.manifest.precision
     references = listed_references(settings.reference)
     loading = loading_options(references, settings)
@@ -124,7 +126,7 @@ def _mse(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float |
     return total / max(1, sum(b.size for b in expected)) if math.isfinite(total) else None
 
 
-def _gpu_to_time(artifact: Artifact, choice: DeviceChoice) -> int | None:
+def gpu_to_time(artifact: Artifact, choice: DeviceChoice) -> int | None:
     target = artifact.manifest.target
     choice.check_suits(target.kind)
     if target.kind == "cpu":

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.errors import UsageError
 from pipeline.runtime.format.records import record_from
 
 
@@ -31,6 +32,7 @@ class Speech:
     The encoder takes `window_samples` at a time. `languages` and `tasks` map names such as `en` and
     `transcribe` to tokens, and are empty for a model of one language. `language` and `task` are the
     defaults. The tokens after `no_timestamps_token` are times, `timestamp_samples` apart.
+    `language_names` map names such as `french` to their codes.
     """
 
     sampling_rate: int
@@ -42,6 +44,7 @@ class Speech:
     timestamp_samples: int = 320
     max_initial_timestamp: int | None = None
     languages: dict[str, int] = field(default_factory=dict)
+    language_names: dict[str, str] = field(default_factory=dict)
     tasks: dict[str, int] = field(default_factory=dict)
     language: str | None = None
     task: str = "transcribe"
@@ -84,4 +87,13 @@ class Generation:
             defaults=record_from(Decoding, data["defaults"]),
             banned=tuple(map(tuple, data["banned"])),
             speech=record_from(Speech, data["speech"]) if data["speech"] else None,
+        )
+
+
+def refuse_generation(generation: Generation | None, user: str) -> None:
+    """For what takes one set of inputs to one set of outputs."""
+    if generation is not None:
+        raise UsageError(
+            f"the model was built for generation, which {user} does not do.\n"
+            "Use `tvm-pipeline generate` or Model.generate, or compile it without --task."
         )

@@ -38,7 +38,7 @@ class TextEncoder:
                 "Run its own tokenizer, and give the arrays as a .npz file."
             )
         self._specs = [spec for spec in specs if spec.name in self._steps.inputs]
-        self._tokenizer = _load_tokenizer(self._definition)
+        self._tokenizer = load_tokenizer(self._definition)
         self._cutters: dict[int, Any] = {}
 
     def sample(self, texts: Sequence[Text], truncate: bool = False) -> Sample:
@@ -89,7 +89,7 @@ class TextEncoder:
     def _cutter(self, limit: int) -> Any:
         """A second tokenizer, since truncation is a setting that all threads would share."""
         if limit not in self._cutters:
-            cutter = _load_tokenizer(self._definition)
+            cutter = load_tokenizer(self._definition)
             cutter.enable_truncation(limit, direction=self._steps.truncation_side)
             self._cutters[limit] = cutter
         return self._cutters[limit]
@@ -112,19 +112,23 @@ class TextEncoder:
 
 def _parts(text: Text) -> tuple[str, ...]:
     parts = text if isinstance(text, tuple) and len(text) == 2 else (text,)
-    try:
-        for part in parts:
-            str.encode(part)
-    except TypeError:
-        raise InputError(
-            f"a {type(text).__name__} is not a text.\nGive a str, or a tuple of two."
-        ) from None
-    except UnicodeEncodeError as error:
-        raise InputError(f"the text is not valid Unicode: {error}.\nGive it as UTF-8.") from error
+    for part in parts:
+        if not isinstance(part, str):
+            raise InputError(
+                f"a {type(text).__name__} is not a text.\nGive a str, or a tuple of two."
+            )
+        check_unicode(part)
     return parts
 
 
-def _load_tokenizer(definition: str) -> Any:
+def check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text is not valid Unicode: {error}.\nGive it as UTF-8.") from error
+
+
+def load_tokenizer(definition: str) -> Any:
     try:
         from tokenizers import Tokenizer
     except ModuleNotFoundError as error:
