@@ -12,7 +12,7 @@ import onnx
 
 from pipeline.data.label_files import parse_literal, read_class_names
 from pipeline.errors import ModelError, UsageError
-from pipeline.runtime.format.metadata import ModelMetadata
+from pipeline.runtime.format.manifest import ModelMetadata
 from pipeline.runtime.format.processing import (
     Labels,
     Normalization,

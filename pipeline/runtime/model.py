@@ -21,8 +21,7 @@ from pipeline.runtime.binding import Bind, native_executor
 from pipeline.runtime.devices import DeviceChoice, Executor
 from pipeline.runtime.format.artifact import Artifact, write_artifact
 from pipeline.runtime.format.generation import refuse_generation
-from pipeline.runtime.format.manifest import EntryPoint, KernelInfo, Manifest
-from pipeline.runtime.format.metadata import ModelMetadata
+from pipeline.runtime.format.manifest import EntryPoint, KernelInfo, Manifest, ModelMetadata
 from pipeline.runtime.format.processing import Processing
 from pipeline.runtime.format.signature import (
     TensorSpec,

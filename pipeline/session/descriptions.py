@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.runtime.format.metadata import ModelMetadata
+from pipeline.runtime.format.manifest import ModelMetadata
 from pipeline.runtime.format.signature import TensorSpec
 from pipeline.session.left_out import left_out
 

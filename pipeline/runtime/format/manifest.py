@@ -11,7 +11,6 @@ import numpy as np
 from pipeline.errors import ArtifactError
 from pipeline.runtime.format.generation import Generation
 from pipeline.runtime.format.guards import Guard
-from pipeline.runtime.format.metadata import ModelMetadata
 from pipeline.runtime.format.plans import PlanInfo
 from pipeline.runtime.format.probe import Probe, ProbeInput, ProbeOutput
 from pipeline.runtime.format.processing import Processing
@@ -55,6 +54,23 @@ class TargetInfo:
     def minimum_driver(self) -> int | None:
         """The oldest NVIDIA driver on which one of the plans runs."""
         return min((plan.minimum_driver for plan in self.plans), default=None)
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """The fields have the names that onnxruntime's `get_modelmeta` gives them.
+
+    `custom_metadata_map` is ONNX's `metadata_props`, where detectors keep their class names.
+    """
+
+    producer_name: str = ""
+    producer_version: str = ""
+    graph_name: str = ""
+    graph_description: str = ""
+    domain: str = ""
+    description: str = ""
+    version: int | None = None
+    custom_metadata_map: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
