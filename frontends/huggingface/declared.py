@@ -72,7 +72,7 @@ def generation_declared_by(loaded: Loaded) -> Processing:
     if has_tokenizer(repository):
         tokenizer, own, unreproduced = _tokenizers(repository)
     vocabulary = Vocabulary(unreproduced=tuple(unreproduced))
-    if tokenizer is not None:
+    if tokenizer is not None and own is not None:
         vocabulary = Vocabulary(
             own.to_str(),
             tokenizer.chat_template,

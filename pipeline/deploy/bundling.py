@@ -80,10 +80,14 @@ _FOR_CUDA_FORMAT_1 = {
 
 @dataclass(frozen=True)
 class Bundled:
-    """`folder` has the model's files. For a server, `why_no_batching` is None if it batches."""
+    """`folder` has the model's files. For a server, `why_no_batching` is None if it batches.
+
+    `example` has flags for its run.py.
+    """
 
     folder: Path
     why_no_batching: str | None = None
+    example: str = ""
 
 
 def bundle(
@@ -116,7 +120,10 @@ def write_bundle(model: ModelOrPath, folder: Path, server: str | None, name: str
         contents, reason = _for_triton(artifact, name)
         bundled = Bundled(folder / name, reason)
     else:
-        contents, bundled = _for_programs(artifact), Bundled(folder)
+        contents, bundled = (
+            _for_programs(artifact),
+            Bundled(folder, example=_example_flags(artifact.manifest)),
+        )
     write_folder(bundled.folder, contents, origin)
     return bundled
 
@@ -130,9 +137,19 @@ def _for_programs(artifact: Artifact) -> Contents:
         Path("third_party/include.zip"): _zipped_headers(own),
         **{path.relative_to(_HERE): path for path in own},
         Path("run.py"): _HERE / ("generate.py" if manifest.generation else "run.py"),
-        _DOCKERFILE: Editable(dockerfiles.for_run_script(manifest.target)),
+        _DOCKERFILE: Editable(
+            dockerfiles.for_run_script(manifest.target, _example_flags(manifest))
+        ),
         _MODEL_FILE: artifact.without_source(),
     }
+
+
+def _example_flags(manifest: Manifest) -> str:
+    if manifest.generation is None:
+        return "--inputs in.npz -o out.npz"
+    if manifest.generation.speech:
+        return "--inputs speech.wav"
+    return "--prompt Hello" if manifest.processing.tokenizer else "--tokens 1,2,3"
 
 
 def _for_triton(artifact: Artifact, name: str) -> tuple[Contents, str | None]:

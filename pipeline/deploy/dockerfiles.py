@@ -8,12 +8,12 @@ _TRITON_IMAGE = "nvcr.io/nvidia/tritonserver:25.01-py3"
 _PLATFORMS = {"x86_64": "linux/amd64", "aarch64": "linux/arm64"}
 
 
-def for_run_script(target: TargetInfo) -> str:
+def for_run_script(target: TargetInfo, example_flags: str) -> str:
     """The image needs no CUDA toolkit, since Docker lends it the host's driver."""
     driver = "ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility\n" if target.kind == "cuda" else ""
     return f"""\
 # docker build --platform {_PLATFORMS[target.machine]} -t model .
-# docker run --rm{_gpus(target)} --user "$(id -u)" -v "$PWD:/data" model --inputs in.npz -o out.npz
+# docker run --rm{_gpus(target)} --user "$(id -u)" -v "$PWD:/data" model {example_flags}
 ARG BASE={_PYTHON_IMAGE}
 FROM $BASE
 {driver}COPY requirements.txt /model/

@@ -39,9 +39,10 @@ def bundle_command(
             f"  tritonserver --model-repository {shlex.quote(str(output))}",
         ]
     else:
+        example = bundled.example
         lines = [
             f"Wrote {output}. In it:",
-            "  Python  pip install -r requirements.txt && python run.py --inputs in.npz -o out.npz",
+            f"  Python  pip install -r requirements.txt && python run.py {example}",
             "  C++     cmake -B build && cmake --build build && build/example model.tvmp",
             "  Docker  docker build -t model .",
         ]

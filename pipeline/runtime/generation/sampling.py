@@ -111,7 +111,7 @@ def _least_in_nucleus(weights: np.ndarray, top_p: float) -> float:
     total = float(weights.sum())
     # All those below this bound together have less than the share left out, so they need no sort.
     likely = np.sort(weights[weights >= min(1, (1 - top_p) * total / len(weights))])[::-1]
-    last = np.cumsum(likely, dtype=np.float64).searchsorted(top_p * total)
+    last = int(np.cumsum(likely, dtype=np.float64).searchsorted(top_p * total))
     return float(likely[min(last, len(likely) - 1)])
 
 
