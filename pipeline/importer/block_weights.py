@@ -73,42 +73,46 @@ def _as_float(field: Scalar) -> Scalar:
     return converted(as_expression(field, "int32"), "float32")
 
 
-def _in_blocks(
-    integers: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: int, axis: int, block: int
-) -> BlockWeights | None:
-    """Blocks run along `axis`, and the other axes number the rows. None if they split a word."""
-    depth = integers.shape[axis]
-    if not integers.size or (block < depth and block * bits % WORD_BITS):
-        return None
-    codes, scales, zeros = (
-        np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]) for x in (integers, scales, zeros)
-    )
-    if not integers.dtype.name.startswith("u"):
-        middle = 2 ** (bits - 1)
-        codes = codes.astype(np.int8, copy=False).view(np.uint8) + np.uint8(middle)
-        zeros = zeros.astype(np.float32) + middle
-    return BlockWeights.of(Parts(packed_codes(codes, bits), scales, zeros), bits, block, depth)
+@dataclass(frozen=True)
+class QuantizedArray:
+    """Integers of `bits`, one in each element, whose blocks run along `axis`.
 
-
-def packed_table(
-    builder: Builder,
-    integers: np.ndarray,
-    scales: np.ndarray,
-    zeros: np.ndarray,
-    bits: int,
-    axis: int,
-    block: int,
-    plain_bytes: int,
-) -> Callable[[Index], Scalar] | None:
-    """Gives a table's elements from the words that a layer with the same weights has.
-
-    The artifact then holds them once. `plain_bytes` is what the table takes otherwise.
+    `scales` and `zeros` have one element for each block.
     """
-    weights = _in_blocks(integers, scales, zeros, bits, axis, block)
-    if weights is None or weights.nbytes > _MOST_GROWTH * plain_bytes:
-        return None
-    matrix, others = PackedMatrix.of(builder, weights), replaced(integers.shape, axis)
-    return lambda index: matrix.element(flat_index(replaced(index, axis), others), index[axis])
+
+    integers: np.ndarray
+    scales: np.ndarray
+    zeros: np.ndarray
+    bits: int
+    axis: int
+    block: int
+
+    def packed(self) -> BlockWeights | None:
+        """The other axes number the filters. None if a block would end inside a word."""
+        axis, bits, depth = self.axis, self.bits, self.integers.shape[self.axis]
+        if not self.integers.size or (self.block < depth and self.block * bits % WORD_BITS):
+            return None
+        codes, scales, zeros = (
+            np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis])
+            for x in (self.integers, self.scales, self.zeros)
+        )
+        if not codes.dtype.name.startswith("u"):
+            middle = 2 ** (bits - 1)
+            codes = codes.astype(np.int8, copy=False).view(np.uint8) + np.uint8(middle)
+            zeros = zeros.astype(np.float32) + middle
+        parts = Parts(packed_codes(codes, bits), scales, zeros.astype(np.float32))
+        return BlockWeights.of(parts, bits, self.block, depth)
+
+    def as_table(self, builder: Builder, plain_bytes: int) -> Callable[[Index], Scalar] | None:
+        """Gives the elements from the words that a layer with the same weights has.
+
+        The artifact then holds them once. `plain_bytes` is what the table takes otherwise.
+        """
+        weights, axis = self.packed(), self.axis
+        if weights is None or weights.nbytes > _MOST_GROWTH * plain_bytes:
+            return None
+        matrix, others = PackedMatrix.of(builder, weights), replaced(self.integers.shape, axis)
+        return lambda index: matrix.element(flat_index(replaced(index, axis), others), index[axis])
 
 
 def times_packed(x: Tensor, matrix: PackedMatrix, may_round: bool = False) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from pipeline.importer.block_weights import PackedMatrix, packed_table, times_packed
+from pipeline.importer.block_weights import PackedMatrix, QuantizedArray, times_packed
 from pipeline.importer.node import Converter, Node, in_float32
 from pipeline.importer.operators.tensor.indexing import checked_indices, take
 from pipeline.importer.tensors.elementwise import cast, narrowed
@@ -79,14 +79,16 @@ def _gather_block_quantized(
         table = cast(table, "float32")
     elif _are_constant(table, scales, zeros):
         integers = np.asarray(table.constant)
-        packed = packed_table(
-            builder,
+        array = QuantizedArray(
             unpacked_codes(integers, bits) if is_bytes else integers,
             np.broadcast_to(np.asarray(scales.constant), blocks),
             _constant_zeros(zeros, middle, bits, blocks),
-            bits if is_bytes else 4, quantize_axis, block_size,
-            plain_bytes=sum(np.asarray(x.constant).nbytes for x in (table, scales, zeros) if x),
-        )  # fmt: skip
+            bits if is_bytes else 4,
+            quantize_axis,
+            block_size,
+        )
+        given = (np.asarray(x.constant) for x in (table, scales, zeros) if x)
+        packed = array.as_table(builder, sum(x.nbytes for x in given))
 
     def as_in_the_file(source: Index) -> Scalar:
         block = replaced(source, quantize_axis, source[quantize_axis] // block_size)

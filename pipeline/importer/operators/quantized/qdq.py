@@ -20,6 +20,7 @@ from pipeline.importer.operators.quantized.layers import (
     integer_matmul,
     suits_kernels,
 )
+from pipeline.importer.operators.quantized.weight_only import weight_only_gather, weight_only_matmul
 from pipeline.importer.tensors.layout import along, concat, flatten, reshape, transpose
 from pipeline.importer.tensors.quantized import (
     BYTES,
@@ -68,6 +69,10 @@ def _moved(convert: Converter, node: Node, x: Tensor, *others: Any, **attributes
         else part
         for part in (moved if isinstance(moved, tuple) else [moved])
     )
+
+
+def _gathered(convert: Converter, node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Any:
+    return weight_only_gather(x, indices, axis) or _moved(convert, node, x, indices, axis=axis)
 
 
 def _transposed(convert: Converter, node: Node, x: Tensor, *, perm: Any = None) -> Tensor | None:
@@ -206,7 +211,8 @@ def _product(a: Quantization, b: Quantization, bias: Tensor | None = None) -> Te
 
 @in_float32
 def _matmul(node: Node, a: Tensor, b: Tensor) -> Tensor | None:
-    return _product(a.quantization, b.quantization) if a.quantization and b.quantization else None
+    result = a.quantization and b.quantization and _product(a.quantization, b.quantization)
+    return result or weight_only_matmul(a, b.quantization)
 
 
 @in_float32
@@ -221,15 +227,17 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor | None:
-    if not (a.quantization and b.quantization and a.rank == b.rank == 2):
+    if not (b.quantization and a.rank == b.rank == 2):
         return None
     left, right = (
-        _in_order(x, [1, 0]) if flip else x
+        _in_order(x, [1, 0]) if x and flip else x
         for x, flip in ((a.quantization, transA), (b.quantization, transB))
     )
-    if c is not None and c.rank == 1 and alpha == beta == 1:
-        return _product(left, right, c)
-    if (result := _product(left, right)) is None:
+    is_bias = c is not None and c.rank == 1 and alpha == beta == 1
+    if result := left and right and _product(left, right, c if is_bias else None):
+        if is_bias:
+            return result
+    elif not (result := weight_only_matmul(transpose(a, [1, 0]) if transA else a, right)):
         return None
     return times(result, alpha) if c is None or beta == 0 else times(result, alpha) + times(c, beta)
 
@@ -243,7 +251,7 @@ def _layer(integer_form: Converter) -> Converter:
 
 
 _MOVING = (
-    "DepthToSpace", "Expand", "Flatten", "Gather", "GlobalMaxPool", "MaxPool", "Reshape", "Slice",
+    "DepthToSpace", "Expand", "Flatten", "GlobalMaxPool", "MaxPool", "Reshape", "Slice",
     "SpaceToDepth", "Split", "Squeeze", "Tile", "Unsqueeze",
 )  # fmt: skip
 _INTEGER_FORMS: dict[str, Converter] = {
@@ -251,6 +259,7 @@ _INTEGER_FORMS: dict[str, Converter] = {
     "Clip": _clipped,
     "Concat": _joined,
     "Conv": _layer(_conv),
+    "Gather": _gathered,
     "Gemm": _layer(_gemm),
     "MatMul": _layer(_matmul),
     "Pad": _padded,
