@@ -48,6 +48,7 @@ class CpuBackend:
         self.kernels = KernelLibrary(
             lambda task: candidates(task, cpu, options.uses_winograd),
             has_fixed_matmuls=True,
+            has_blocks=True,
             has_int8=True,
         )
 

@@ -7,6 +7,8 @@ from typing import TypeVar, assert_never
 
 from targets.cpu.kernels.attention.cached import cached_attention_kernel
 from targets.cpu.kernels.attention.whole_rows import attention_kernel, attention_plans
+from targets.cpu.kernels.blocks.kernel import block_kernel
+from targets.cpu.kernels.blocks.plans import block_plans
 from targets.cpu.kernels.depthwise import depthwise_kernel, depthwise_plans, is_depthwise
 from targets.cpu.kernels.direct import direct_kernel, direct_plans
 from targets.cpu.kernels.formulas import formula_kernel, formula_plans
@@ -42,6 +44,8 @@ def candidates(task: Task, cpu: CpuSpec, allows_winograd: bool) -> Iterator[Cand
         return _named(attention_plans(task, cpu), lambda plan: attention_kernel(task, plan, cpu))
     if not isinstance(task, ConvTask):
         assert_never(task)
+    if task.blocks:
+        return _named(block_plans(task, cpu), lambda plan: block_kernel(task, plan, cpu))
     if is_depthwise(task.shape):
         return _named(depthwise_plans(task.shape, cpu), lambda plan: depthwise_kernel(task, plan))
     if task.types.operand == INT8:
