@@ -11,7 +11,7 @@ from targets.graph.provenance import Origins
 from targets.link.built import Built
 from targets.link.emitting import emit
 from targets.options import BuildOptions
-from targets.passes import finishing, listing, planning
+from targets.passes import finishing, listing, planning, tying
 from targets.passes.compilation import Compilation
 from targets.tuning.choices import tunable_task
 
@@ -25,6 +25,7 @@ PASSES: dict[Pass, tuple[int, ...]] = {
     planning.choose_precisions: _PLANNED,
     planning.merge_siblings: _PLANNED,
     planning.construct_kernels: _PLANNED,
+    tying.tie_tables: _PLANNED,
     finishing.legalize: _ALL,
     finishing.fuse_with_tvm: (1,),
     listing.list_kernels: _ALL,
@@ -73,4 +74,5 @@ def run_passes(state: Compilation, first: Pass) -> Built:
         layouts=state.layouts,
         size_formulas=state.size_formulas,
         rounding=state.rounding,
+        packings=packings if (packings := state.options.packings) and packings.has_others else None,
     )

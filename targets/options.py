@@ -8,6 +8,7 @@ from targets.cpu.spec import CpuSpec
 from targets.cuda.spec import CudaSpec
 from targets.ir.dtypes import Precision
 from targets.ir.indexing import InputShapes
+from targets.link.built import Packings
 from targets.tuning.messages import Choice
 
 TargetSpec = CpuSpec | CudaSpec
@@ -39,6 +40,8 @@ class BuildOptions:
     lists_layouts: bool = False
     # The shapes of the model's embeddings. A layer of such a shape always lists its layout.
     table_shapes: tuple[tuple[int, ...], ...] = ()
+    # For the build of an entry point: how the earlier ones packed their weights.
+    packings: Packings | None = None
     # Which one made the Relax module. The passes here treat both alike.
     importer: Importer = "builtin"
     # As the user named it. The target's label has only its instructions, and not the chip.

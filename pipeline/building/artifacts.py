@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import mmap
+from collections.abc import Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -39,7 +40,7 @@ from pipeline.target_names import describe_target
 from pipeline.workers.pool import borrowed_worker
 from targets.cuda.host import compile_layer
 from targets.cuda.spec import CudaSpec
-from targets.link.built import Built
+from targets.link.built import Built, Packings
 from targets.link.toolchain import compile_in_background
 from targets.options import BuildOptions
 
@@ -82,14 +83,18 @@ def _build(
     if not (entries := read_entries(model.reference.model)):
         return merged_plans(label, _built_plans(model, expressions, options, progress, ends_worker))
     states, initials = declared_states(model.reference)
-    built: list[list[BuiltPlan]] = []
-    for position, own in enumerate(entry_builds(model)):
+    models, built = entry_builds(model), {}
+    packings = [Packings(has_others=len(entries) > 1) for _ in options.plans()]
+    # An encoder gives no output, and may read an embedding that a decoder's last layer packs.
+    for position in sorted(range(len(entries)), key=lambda each: not entries[each].outputs):
         if len(entries) > 1:
             progress(f'building the entry point "{entries[position].name}"')
         emit = options.emit and (options.emit / f"entry_{position}" if position else options.emit)
-        emitting = dataclasses.replace(options, emit=emit)
-        built.append(_built_plans(own, expressions, emitting, progress, ends_worker))
-    builds, placed = merged_entries(label, built, initials)
+        own = dataclasses.replace(options, emit=emit)
+        plans = _built_plans(models[position], expressions, own, progress, ends_worker, packings)
+        packings = [plan.packings.for_the_next() for plan in plans if plan.packings]
+        built[position] = [dataclasses.replace(plan, packings=None) for plan in plans]
+    builds, placed = merged_entries(label, [built[each] for each in sorted(built)], initials)
     return joined_entries(model, builds, states, placed)
 
 
@@ -99,8 +104,12 @@ def _built_plans(
     options: BuildOptions,
     progress: Progress,
     ends_worker: bool,
+    packings: Sequence[Packings] = (),
 ) -> list[BuiltPlan]:
+    """An entry point has `packings` for each plan."""
     plans = dataclasses.replace(options, table_shapes=model.table_shapes).plans()
+    for position, own in enumerate(packings):
+        plans[position] = dataclasses.replace(plans[position], packings=own)
     if isinstance(options.target, CudaSpec):
         compile_in_background(functools.partial(compile_layer, options.target.machine))
     is_large = (model.reference.folder / DATA_FILE).stat().st_size > _SIDE_BY_SIDE_BYTES
@@ -114,7 +123,7 @@ def _built_plans(
             with built.library.open("rb") as library, built.weights_file.open("rb") as weights:
                 members = map_file(library), map_file(weights)
         manifest = manifest_of(built, interface, plan, model)
-        return BuiltPlan(Artifact(manifest, *members, source=None), built.layouts)
+        return BuiltPlan(Artifact(manifest, *members, source=None), built.layouts, built.packings)
 
     if workers == 1:
         return [*map(build, plans)]

@@ -15,7 +15,7 @@ import numpy as np
 from pipeline.runtime.format.artifact import Artifact
 from pipeline.runtime.format.manifest import OtherPlan, WeightInfo, move_values
 from pipeline.runtime.format.mappings import map_file
-from targets.link.built import WeightLayout
+from targets.link.built import Packings, WeightLayout
 
 _ALIGNMENT = 64
 
@@ -26,6 +26,7 @@ class BuiltPlan:
 
     artifact: Artifact
     layouts: Mapping[bytes, WeightLayout]
+    packings: Packings | None = None
 
 
 def merged_plans(name: str, built: Sequence[BuiltPlan]) -> Artifact:

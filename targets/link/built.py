@@ -48,6 +48,37 @@ class WeightLayout:
 
 
 @dataclass(frozen=True)
+class PackedTable:
+    """A layer's packed weights, which may hold an embedding too. `digest` is their SHA-256."""
+
+    digest: bytes
+    array: np.ndarray
+    layout: WeightLayout
+
+
+# By the shape and the type of weights: digests that tell the ways in which they were packed.
+PackingDigests = dict[tuple[tuple[int, ...], str], set[bytes]]
+
+
+@dataclass(frozen=True)
+class Packings:
+    """What the builds of a model's entry points hand on, so that they can share their weights.
+
+    A build adds to `own` and `tables`. The digests are needed only if the model `has_others`.
+    """
+
+    has_others: bool
+    earlier: PackingDigests = field(default_factory=dict)
+    own: PackingDigests = field(default_factory=dict)
+    tables: list[PackedTable] = field(default_factory=list)
+
+    def for_the_next(self) -> "Packings":
+        kinds = {*self.earlier, *self.own}
+        earlier = {k: self.earlier.get(k, set()) | self.own.get(k, set()) for k in kinds}
+        return Packings(self.has_others, earlier, {}, [*self.tables])
+
+
+@dataclass(frozen=True)
 class BuiltFormulas:
     """What follows from a dynamic build's sizes. See `SizeFormulas` in pipeline/runtime."""
 
@@ -88,3 +119,4 @@ class Built:
     layouts: dict[bytes, WeightLayout] = field(default_factory=dict)
     size_formulas: BuiltFormulas | None = None
     rounding: BuiltRounding = BuiltRounding()
+    packings: Packings | None = None

@@ -33,7 +33,7 @@ def noting_layouts(
         result = pack(weights)
         is_wanted = only is None or (len(weights), math.prod(weights.shape[1:])) in only
         if is_wanted and (places := _places(pack, weights)):
-            layouts[_digest(result)] = WeightLayout(_digest(weights), *places)
+            layouts[digest_of(result)] = WeightLayout(digest_of(weights), *places)
         return result
 
     def built(candidate: Candidate) -> Kernel:
@@ -51,7 +51,7 @@ def noting_layouts(
     return dataclasses.replace(library, candidates=candidates)
 
 
-def _digest(array: np.ndarray) -> bytes:
+def digest_of(array: np.ndarray) -> bytes:
     return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
 
 

@@ -75,7 +75,9 @@ def construct_kernels(state: Compilation) -> None:
     if state.options.lists_layouts or state.options.table_shapes:
         only = None if state.options.lists_layouts else state.options.table_shapes
         library = noting_layouts(library, state.layouts, only)
-    kernels = Kernels(state.module, library, state.symbols, state.options.direct_layers)
+    kernels = Kernels(
+        state.module, library, state.symbols, state.options.direct_layers, state.options.packings
+    )
     for name, plan in state.plans.items():
         calls = Calls(kernels, state.origins, state.declines)
         kernels.builder.update_func(name, lowered_function(plan, calls))

@@ -14,6 +14,8 @@ from targets.graph.symbols import Symbols
 from targets.ir.formula_task import FormulaTask, Parameter
 from targets.ir.indexing import product, static
 from targets.ir.tasks import Task
+from targets.link.built import Packings
+from targets.link.packings import kernel_sharing_weights
 from targets.plan.packing import ComputedWeights, Weights, packing_table, packing_task
 from targets.tir.device_layer import SCRATCH
 from targets.tir.kernels import Derivation, FirstLaunch, Kernel, KernelLibrary, Scratch
@@ -32,21 +34,26 @@ class Kernels:
         library: KernelLibrary,
         symbols: Symbols,
         direct_layers: Collection[str] = (),
+        packings: Packings | None = None,
     ) -> None:
         self.builder, self.library, self.symbols = relax.BlockBuilder(module), library, symbols
         self.tasks: dict[str, Task] = {}
-        self._direct_layers = direct_layers
+        self._direct_layers, self._packings = direct_layers, packings
         self._built: dict[tuple[Task, bool], tuple[Kernel, relax.GlobalVar]] = {}
 
     def for_task(
-        self, task: Task, nodes: Iterable[str], has_computed_weights: bool = False
+        self, task: Task, nodes: Iterable[str], weights: Weights | None = None
     ) -> tuple[Kernel, relax.GlobalVar]:
         """`nodes` are those of the model that this call computes."""
-        is_direct = has_computed_weights or any(node in self._direct_layers for node in nodes)
+        is_computed = isinstance(weights, ComputedWeights)
+        is_direct = is_computed or any(node in self._direct_layers for node in nodes)
         if (task, is_direct) not in self._built:
             candidates = self.library.candidates(task)
             allowed = (c for c in candidates if not (is_direct and c.name.startswith("winograd")))
-            kernel = next(allowed).build()
+            if self._packings and self._packings.has_others and isinstance(weights, np.ndarray):
+                kernel = kernel_sharing_weights(allowed, weights, self._packings)
+            else:
+                kernel = next(allowed).build()
             name = self.builder.add_func(kernel.function, f"{kernel.name}_{len(self._built)}")
             self._built[task, is_direct] = kernel, name
             self.tasks[name.name_hint] = task
@@ -80,8 +87,7 @@ class Calls:
         weights: Weights | None = None,
     ) -> relax.Var:
         """The result's buffer: a new one, or the next state of the one that it writes `into`."""
-        is_computed = isinstance(weights, ComputedWeights)
-        kernel, name = self._kernels.for_task(task, self._nodes_of(computed), is_computed)
+        kernel, name = self._kernels.for_task(task, self._nodes_of(computed), weights)
         arguments: list[Any] = [*buffers]
         if kernel.pack is not None:
             assert weights is not None
