@@ -13,6 +13,7 @@ from pipeline.errors import UsageError
 from pipeline.runtime.format.processing import Processing
 
 Run = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
+RunCalls = Callable[[Sequence[dict[str, np.ndarray]]], list[Sequence[np.ndarray]]]
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class Exported:
     `alternative` exports in another way, should this graph not match `run`.
     `trace` is like `run`, but gives every tensor made on the way, in order. `timing` takes a number
     of threads, and lends a `run` that has no overhead of ours. `device` is where these run.
+
+    For a model that keeps state, those take and give the states as its graph does. `run_calls`
+    calls the model itself, from its first state, on each set of inputs in turn.
     """
 
     model: onnx.ModelProto | Path
@@ -65,6 +69,7 @@ class Exported:
     timing: Callable[[int], AbstractContextManager[Run]] | None = None
     device: str | None = None
     declared: Declared | None = None
+    run_calls: RunCalls | None = None
 
 
 class Frontend(Protocol):

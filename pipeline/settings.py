@@ -68,6 +68,8 @@ class SourceSettings:
     signature: str | None = None
     input_names: Names = None
     output_names: Names = None
+    # For each input that is kept between calls, the output that is its next value.
+    states: Mapping[str, str] | None = None
     custom_ops: CustomOps | None = None
     opset: int | None = None
     constant_folding: bool = True

@@ -24,10 +24,11 @@ from frontends.pytorch.eager.running import (
     to_numpy,
 )
 from frontends.pytorch.eager.snapshots import WeightKeeper
-from frontends.pytorch.eager.state import refuse_state
+from frontends.pytorch.eager.state import changes_that_matter
 from frontends.pytorch.eager.watching import Watch
 from frontends.pytorch.guards.single_items import with_single_items
 from frontends.pytorch.operators.library_operators import as_library_operator, has_symbolic
+from frontends.pytorch.stateful import export_stateful
 from frontends.tracing.calls import Call, find_call
 from pipeline.errors import ModelError, UnsupportedModelError
 
@@ -70,7 +71,9 @@ def export_module(module: torch.nn.Module, request: ExportRequest) -> Exported:
         return [to_numpy(tensor) for tensor in flat(*as_tensors(module, inputs))]
 
     with evaluating(module):
-        refuse_state(module, as_it_is, arrays)
+        changed = changes_that_matter(module, as_it_is, arrays)
+    if changed:
+        return export_stateful(flat, arrays, [*picked], changed, request, export_module)
 
     def own_outputs(feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
         results = list(run(call, [feeds[name] for name in call.names])[0].values())

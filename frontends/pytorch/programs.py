@@ -15,11 +15,12 @@ from frontends.protocol import Exported, ExportRequest, Run
 from frontends.pytorch import exporters
 from frontends.pytorch.eager.observing import device_of, on_threads, tensors_made_by
 from frontends.pytorch.eager.running import as_array, as_tensors, is_tensor, left_unchanged
-from frontends.pytorch.eager.state import refuse_state
+from frontends.pytorch.eager.state import changes_that_matter
 from frontends.pytorch.guards.captured import input_values, recorded_guards, value_of
 from frontends.pytorch.guards.tidying import tidied
-from frontends.pytorch.modules import FRAMEWORK, export_failure
+from frontends.pytorch.modules import FRAMEWORK, export_failure, export_module
 from frontends.pytorch.operators.library_operators import as_library_operator
+from frontends.pytorch.stateful import Wrapper, positional_request, with_examples
 from frontends.tracing.declared import DeclaredInput, declared_examples, settle_inputs
 from frontends.tracing.structures import named_leaves
 from pipeline.errors import ModelError
@@ -39,11 +40,15 @@ def export_program(source: Any, request: ExportRequest) -> Exported:
     names = [each.name for each in inputs]
     picked = pick_outputs(list(named_leaves(results, is_tensor)), request.output_names, names)
 
-    def bare(feeds: dict[str, np.ndarray]) -> list[Any]:
-        tensors = dict(zip(own, as_tensors(module, [feeds[name] for name in names]), strict=True))
+    def on_tensors(*given: torch.Tensor) -> dict[str, torch.Tensor]:
+        tensors = dict(zip(own, given, strict=True))
         args, kwargs = program.call_spec.in_spec.unflatten(list((values | tensors).values()))
         outputs = list(named_leaves(module(*args, **kwargs), is_tensor).values())
-        return [as_array(outputs[position]) for position in picked.values()]
+        return {name: outputs[position] for name, position in picked.items()}
+
+    def bare(feeds: dict[str, np.ndarray]) -> list[Any]:
+        outputs = on_tensors(*as_tensors(module, [feeds[name] for name in names]))
+        return [*map(as_array, outputs.values())]
 
     def run(feeds: dict[str, np.ndarray]) -> list[Any]:
         with left_unchanged(module):
@@ -58,9 +63,14 @@ def export_program(source: Any, request: ExportRequest) -> Exported:
         with on_threads(threads), left_unchanged(module):
             yield bare
 
+    examples = declared_examples(list(own), names, request.example_inputs, as_array)
     if _may_write(program):
-        examples_of_ours = [_example(values[name]) for name in own]
-        refuse_state(module, lambda x: bare(dict(zip(names, x, strict=True))), examples_of_ours)
+        arrays = [_example(values[name]) for name in own]
+        if changes_that_matter(module, lambda x: bare(dict(zip(names, x, strict=True))), arrays):
+            # The module of a program keeps its state in buffers, as any other does.
+            shapes_by_name = {each.name: each.shape for each in inputs}
+            again = positional_request(request, shapes_by_name, as_tensors(module, arrays))
+            return with_examples(export_module(Wrapper(module, on_tensors), again), examples)
     operators = {as_library_operator(node.target) for node in _nodes(program)} - {None}
     shapes = [each.shape for each in inputs]
     recorded = list(recorded_guards(program, shapes))
@@ -69,7 +79,6 @@ def export_program(source: Any, request: ExportRequest) -> Exported:
     except Exception as error:
         raise export_failure({exporters.capture: error}, request) from error
     types = {old: tensor_type(i.name, i.dtype, i.shape) for old, i in zip(own, inputs, strict=True)}
-    examples = declared_examples(list(own), names, request.example_inputs, as_array)
     written = exporters.Written(captured.path, tidied([*recorded, *captured.guards]))
     model, device = exporters.with_signature(written, types, picked), device_of(module)
     return Exported(model, run, FRAMEWORK, examples, trace=trace, timing=timing, device=device)

@@ -1,5 +1,6 @@
 """Export whatever can be called on tensors: a `tf.function`, a SavedModel, a Keras model."""
 
+import contextlib
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -14,9 +15,16 @@ from frontends.frameworks import explained
 from frontends.graph.naming import distinct, listed, name_inputs, pick_outputs
 from frontends.protocol import Exported, ExportRequest
 from frontends.tensorflow.converting import FRAMEWORK, as_array, convert, declared, known_sizes
-from frontends.tensorflow.state import refuse_state, variables_kept
+from frontends.tensorflow.state import (
+    as_function_of_state,
+    assigned_variables,
+    name_of,
+    values_kept,
+    variables_kept,
+)
 from frontends.tracing.calls import Call, find_call
 from frontends.tracing.declared import DeclaredInput, declared_examples, settle_inputs
+from frontends.tracing.state import named_states, with_states_declared
 from frontends.tracing.structures import map_leaves, named_leaves
 from pipeline.errors import ModelError, UnsupportedModelError, UsageError
 
@@ -120,6 +128,44 @@ def _export(
         own_outputs[:] = outputs
         return [tf.identity(tensor) for tensor in outputs.values()]
 
+    concrete = _traced(traced, inputs)
+    if not own_outputs:
+        raise ModelError("the model returns no tensor.\nReturn one, or a tuple or dict of them.")
+    names = [each.name for each in inputs]
+    picked = pick_outputs(own_outputs, request.output_names, names)
+
+    def run(feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+        results = flat([tf.constant(feeds[name]) for name in names])
+        tensors = list(named_leaves(results, tf.is_tensor).values())
+        return [np.asarray(tensors[position]) for position in picked.values()]
+
+    if not (variables := assigned_variables(concrete)):
+        return Exported(_converted(concrete, inputs, picked, request), run, FRAMEWORK, examples)
+    values = [np.asarray(variable) for variable in variables]
+    states = named_states([*map(name_of, variables)], values, [*names, *picked])
+    own = (DeclaredInput(s.name, x.dtype, x.shape) for s, x in zip(states, values, strict=True))
+    inputs = [*inputs, *own]
+    nexts = {str(state.output): len(own_outputs) + i for i, state in enumerate(states)}
+    stepping = _traced(as_function_of_state(concrete, variables), inputs)
+    path = with_states_declared(_converted(stepping, inputs, picked | nexts, request), states)
+
+    def run_from_state(feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+        with values_kept(variables):
+            for state, variable in zip(states, variables, strict=True):
+                variable.assign(feeds[state.name])
+            return [*run(feeds), *map(np.array, variables)]
+
+    def run_calls(calls: Sequence[dict[str, np.ndarray]]) -> list[Sequence[np.ndarray]]:
+        results: list[Sequence[np.ndarray]] = []
+        with values_kept(variables), contextlib.suppress(tf.errors.OpError):
+            for feeds in calls:
+                results.append(run(feeds))
+        return results
+
+    return Exported(path, run_from_state, FRAMEWORK, examples, run_calls=run_calls)
+
+
+def _traced(function: Callable[..., list[Any]], inputs: Sequence[DeclaredInput]) -> Any:
     # Under names of ours, since TensorFlow allows only some characters in them.
     specs = [
         tf.TensorSpec(known_sizes(each.shape), each.dtype, f"tvmp_input_{position}")
@@ -127,12 +173,13 @@ def _export(
     ]
     remedy = "Check --input-shapes. The model must run inside tf.function, so without .numpy()."
     with explained("TensorFlow cannot trace the model", remedy, UnsupportedModelError):
-        concrete = tf.function(traced).get_concrete_function(*specs)
-    refuse_state(concrete)
-    if not own_outputs:
-        raise ModelError("the model returns no tensor.\nReturn one, or a tuple or dict of them.")
-    names = [each.name for each in inputs]
-    picked = pick_outputs(own_outputs, request.output_names, names)
+        return tf.function(function).get_concrete_function(*specs)
+
+
+def _converted(
+    concrete: Any, inputs: Sequence[DeclaredInput], picked: dict[str, int], request: ExportRequest
+) -> Path:
+    """`picked` has the position of each of the graph's outputs."""
     placeholders = {
         tensor.name: each for tensor, each in zip(concrete.inputs, inputs, strict=False)
     }
@@ -143,10 +190,4 @@ def _export(
         frozen = tf_loader.from_function(
             concrete, [*placeholders], [*outputs.values()], large_model=size > _LARGE_BYTES
         )
-
-    def run(feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
-        results = flat([tf.constant(feeds[name]) for name in names])
-        tensors = list(named_leaves(results, tf.is_tensor).values())
-        return [np.asarray(tensors[position]) for position in picked.values()]
-
-    return Exported(convert(frozen, placeholders, outputs, request), run, FRAMEWORK, examples)
+    return convert(frozen, placeholders, outputs, request)

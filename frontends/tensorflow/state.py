@@ -1,44 +1,133 @@
-"""Refuse a function that assigns variables, and leave the caller's variables as they were."""
+"""A function that assigns variables keeps state. Make those variables its inputs and outputs."""
 
 import contextlib
 import functools
+import graphlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import auto_control_deps_utils
+from tensorflow.python.framework import auto_control_deps_utils, convert_to_constants
 
-from frontends.tracing.state import stateful_model
+from frontends.tracing.state import unsupported_state
 
 _ASSIGNMENTS = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "ResourceApply")
+# The operator that gives the next value, of the present one and the assignment's other inputs.
+_AS_VALUES = {
+    "AssignAddVariableOp": "AddV2",
+    "AssignSubVariableOp": "Sub",
+    "ResourceScatterNdAdd": "TensorScatterAdd",
+    "ResourceScatterNdUpdate": "TensorScatterUpdate",
+}
+_BY_HAND = "y, h, c = LSTM(units, return_state=True)(x, initial_state=[h, c])"
 
 
-def refuse_state(concrete: Any) -> None:
+def name_of(variable: Any) -> str:
+    return str(variable.name).removesuffix(":0")
+
+
+def assigned_variables(concrete: Any) -> list[Any]:
     graph = concrete.graph.as_graph_def()
     nodes = [*graph.node, *(n for function in graph.library.function for n in function.node_def)]
     if not any(node.op.startswith(_ASSIGNMENTS) for node in nodes):
-        return
+        return []
     only_read = auto_control_deps_utils.get_read_only_resource_input_indices_graph(concrete.graph)
     read = {id(concrete.graph.inputs[index]) for index in only_read}
     written = {id(outer) for outer, inner in concrete.graph.captures if id(inner) not in read}
-    names = [v.name.removesuffix(":0") for v in concrete.variables if id(v.handle) in written]
-    example = "y, h, c = LSTM(units, return_state=True)(x, initial_state=[h, c])"
-    raise stateful_model(names or ["a variable"], example)
+    variables = [variable for variable in concrete.variables if id(variable.handle) in written]
+    if not variables or not all(variable.shape.is_fully_defined() for variable in variables):
+        names = [*map(name_of, variables)] or ["a variable"]
+        raise unsupported_state(names, "its shape is not known", _BY_HAND)
+    return variables
+
+
+def as_function_of_state(concrete: Any, variables: Sequence[Any]) -> Callable[..., list[Any]]:
+    """What `tf.function` is to trace. It takes and gives their values after its other tensors."""
+    graph = convert_to_constants._run_inline_graph_optimization(concrete, False, True)
+    inner = {id(outer): placeholder for outer, placeholder in concrete.graph.captures}
+    handles = [inner[id(variable.handle)].op.name for variable in variables]
+    pairs = zip(handles, variables, strict=True)
+    nexts = [_pass_as_value(graph, handle, variable) for handle, variable in pairs]
+    count = len(concrete.inputs) - len(concrete.captured_inputs)
+    assigned = {id(variable.handle) for variable in variables}
+
+    def function(*given: Any) -> list[Any]:
+        own = [*(x.name for x in concrete.inputs[:count]), *(f"{each}:0" for each in handles)]
+        inputs = dict(zip(own, given, strict=True))
+        inputs |= {
+            placeholder.name: tf.compat.v1.get_default_graph().capture(outer)
+            for outer, placeholder in concrete.graph.captures
+            if id(outer) not in assigned
+        }
+        for variable in concrete.variables:
+            if id(variable.handle) not in assigned:
+                tf.compat.v1.get_default_graph().watch_variable(variable)
+        results = [*(tensor.name for tensor in concrete.outputs), *nexts]
+        return [*map(tf.identity, tf.import_graph_def(graph, inputs, results, name="model"))]
+
+    return function
+
+
+def _pass_as_value(graph: Any, handle: str, variable: Any) -> str:
+    """Has each use of a variable read the value that it has by then. Returns its last value.
+
+    TensorFlow orders a variable's uses by control edges, so any order that keeps to them will do.
+    """
+    nodes = {node.name: node for node in graph.node}
+    edges = {name: [*map(_node_of, node.input)] for name, node in nodes.items()}
+    aliases, value, dtype = {handle}, handle, variable.dtype.as_datatype_enum
+    for node in map(nodes.__getitem__, graphlib.TopologicalSorter(edges).static_order()):
+        data = [name for name in node.input if not name.startswith("^")]
+        if node.name == handle:
+            _become(node, "Placeholder", [], dtype=dtype)
+            node.attr["shape"].shape.CopyFrom(variable.shape.as_proto())
+        elif not aliases.intersection(map(_node_of, data)):
+            continue
+        elif node.op in ("Identity", "ReadVariableOp"):
+            aliases |= {node.name} if node.op == "Identity" else set()
+            _become(node, "Identity", [value], T=dtype)
+        elif node.op == "AssignVariableOp":
+            _become(node, "Identity", data[1:], T=dtype)
+            value = node.name
+        elif node.op in _AS_VALUES:
+            indices = {"Tindices": node.attr["Tindices"].type} if "Scatter" in node.op else {}
+            _become(node, _AS_VALUES[node.op], [value, *data[1:]], T=dtype, **indices)
+            value = node.name
+        else:
+            where = "a branch or a loop" if node.op.endswith(("If", "While", "Case")) else node.op
+            raise unsupported_state([name_of(variable)], f"uses it in {where}", _BY_HAND)
+    return f"{value}:0"
+
+
+def _node_of(tensor: str) -> str:
+    return tensor.removeprefix("^").partition(":")[0]
+
+
+def _become(node: Any, op: str, inputs: Sequence[str], **types: int) -> None:
+    """Its control edges stay, since other variables' uses may be ordered through them."""
+    controls = [name for name in node.input if name.startswith("^")]
+    node.op, node.input[:] = op, [*inputs, *controls]
+    node.ClearField("attr")
+    node.ClearField("experimental_type")
+    for name, kind in types.items():
+        node.attr[name].type = kind
 
 
 @contextlib.contextmanager
-def variables_kept(function: Any) -> Iterator[None]:
-    """Restores the variables after eager calls before the trace.
-
-    A variable's value is copied only once it is assigned.
-    """
-    saved = [(variable, tf.convert_to_tensor(variable)) for variable in _variables(function)]
+def values_kept(variables: Sequence[Any]) -> Iterator[None]:
+    """A variable's value is copied only once it is assigned."""
+    saved = [(variable, tf.convert_to_tensor(variable)) for variable in variables]
     try:
         yield
     finally:
         for variable, value in saved:
             variable.assign(value)
+
+
+def variables_kept(function: Any) -> contextlib.AbstractContextManager[None]:
+    """Restores the variables after eager calls before the trace."""
+    return values_kept(_variables(function))
 
 
 def _variables(function: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx
@@ -21,12 +21,15 @@ def with_float32_ends(exported: Exported, model: onnx.ModelProto) -> Exported:
         return exported
     narrow = {value.name for value in model.graph.input if is_bfloat16(value)}
 
-    def widened(run: Run) -> Run:
-        def call(feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
-            own = {name: x.astype(BFLOAT16) if name in narrow else x for name, x in feeds.items()}
-            return [as_float32(np.asarray(output)) for output in run(own)]
+    def narrowed(feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {name: x.astype(BFLOAT16) if name in narrow else x for name, x in feeds.items()}
 
-        return call
+    def widened(run: Run) -> Run:
+        return lambda feeds: [as_float32(np.asarray(output)) for output in run(narrowed(feeds))]
+
+    def run_calls(calls: Sequence[dict[str, np.ndarray]]) -> list[Sequence[np.ndarray]]:
+        assert exported.run_calls
+        return [[*map(as_float32, each)] for each in exported.run_calls([*map(narrowed, calls)])]
 
     @contextlib.contextmanager
     def timing(threads: int) -> Iterator[Run]:
@@ -39,4 +42,5 @@ def with_float32_ends(exported: Exported, model: onnx.ModelProto) -> Exported:
         run=exported.run and widened(exported.run),
         trace=exported.trace and widened(exported.trace),
         timing=exported.timing and timing,
+        run_calls=exported.run_calls and run_calls,
     )

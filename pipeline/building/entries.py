@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from onnx import numpy_helper
 
 from frontends.graph.entries import DeclaredEntry, entry_model, read_entries
 from frontends.graph.storage import StoredModel
@@ -53,7 +52,6 @@ def _planned_sizes(own: Buildable, entry: DeclaredEntry, whole: PlannedSizes) ->
 def declared_states(graph: StoredModel) -> tuple[list[StateInfo], dict[str, np.ndarray]]:
     """With the first values that are not zeros, by the state's name."""
     inputs = {value.name: value for value in graph.model.graph.input}
-    weights = {tensor.name: tensor for tensor in graph.model.graph.initializer}
     declared = [state for entry in read_entries(graph.model) for state in entry.states]
     states: dict[str, StateInfo] = {}
     for state in declared:
@@ -66,13 +64,8 @@ def declared_states(graph: StoredModel) -> tuple[list[StateInfo], dict[str, np.n
                     f"entry point, and {own.dtype}{format_shape(own.shape)} in another.\n"
                     "Give it one type and one shape, with the same names for its dynamic axes."
                 )
-    initials = {
-        state.name: _fitted(
-            states[state.name], numpy_helper.to_array(weights[state.initial], str(graph.folder))
-        )
-        for state in declared
-        if state.initial
-    }
+    firsts = ((state.name, state.first_value) for state in declared)
+    initials = {name: _fitted(states[name], value) for name, value in firsts if value is not None}
     return [*states.values()], initials
 
 

@@ -23,6 +23,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "optimize_for": flags.parse_optimize_for,
     "input_names": flags.parse_names,
     "output_names": flags.parse_names,
+    "states": flags.parse_states,
     "model_args": flags.parse_model_args,
 }
 
@@ -65,6 +66,7 @@ class SourceFlags(LoadingFlags):
     frontend: flags.Frontend = None
     input_names: flags.InputNames = None
     output_names: flags.OutputNames = None
+    states: flags.States = None
     custom_ops: flags.CustomOps = None
     opset: flags.Opset = None
     no_constant_folding: flags.NoConstantFolding = False

@@ -77,6 +77,18 @@ OutputNames = Annotated[
     list[str] | None,
     Option(metavar="A[,B]", help="Names for the outputs, or those to keep."),
 ]
+States = Annotated[
+    list[str] | None,
+    Option(
+        "--state",
+        metavar="INPUT=OUTPUT",
+        help="An input that the model keeps between calls, and the output that is its next value.",
+    ),
+]
+Entry = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The entry point, if there are several. Default: the first."),
+]
 CustomOps = Annotated[
     Path | None, Option(metavar="FILE.py", help="A file that defines the dict custom_ops.")
 ]
@@ -242,6 +254,19 @@ def _size(text: str, flag: str) -> int | str | None:
 
 def parse_names(entries: list[str] | None) -> list[str]:
     return [name.strip() for entry in entries or () for name in entry.split(",")]
+
+
+def parse_states(entries: list[str] | None) -> dict[str, str]:
+    states: dict[str, str] = {}
+    for entry in entries or ():
+        parts = [part.strip() for part in entry.split("=")]
+        if len(parts) != 2 or not all(parts) or parts[0] in states:
+            raise UsageError(
+                f'cannot read --state "{entry}".\n'
+                "Give each input once, with its output, such as --state h=next_h --state c=next_c."
+            )
+        states[parts[0]] = parts[1]
+    return states
 
 
 def parse_model_args(entries: list[str] | None) -> dict[str, Any] | list[Any] | None:

@@ -9,6 +9,7 @@ from pipeline.compiling.winograd_fallback import fallback_note
 from pipeline.measuring.timing.benchmarking import EngineTiming
 from pipeline.measuring.timing.generation import GenerationTiming
 from pipeline.runtime.format.processing import PictureSteps, Processing
+from pipeline.runtime.format.signature import TensorSpec
 from pipeline.runtime.format.verdict import Divergence, Verification
 from pipeline.runtime.model import Model, artifact_of
 from pipeline.source.exporting import ExportReport
@@ -50,6 +51,21 @@ def _kept_lines(processing: Processing) -> list[str]:
     return [f"  keeps    {', '.join(kept)}"] if kept else []
 
 
+def state_lines(states: Sequence[TensorSpec], entries: Sequence[Any], width: int) -> list[str]:
+    """States of one type and shape share a line. `width` is that of the labels."""
+    alike: dict[object, list[TensorSpec]] = {}
+    for state in states:
+        alike.setdefault((state.dtype, state.shape), []).append(state)
+    lines = [
+        f"  {'state':{width}}{first}" + (f", and {len(others)} more like it" if others else "")
+        for first, *others in alike.values()
+    ]
+    for entry in entries if len(entries) > 1 else ():
+        inputs, outputs = (", ".join(map(str, specs)) for specs in (entry.inputs, entry.outputs))
+        lines.append(f"  {'entry':{width}}{entry.name}({inputs}) -> ({outputs})")
+    return lines
+
+
 def build_report(model: Model, path: Path, has_source: bool = True) -> list[str]:
     generic, tuned = (sum(k.origin == each for k in model.kernels) for each in ("generic", "tuned"))
     of_them = f" ({tuned} tuned)" if tuned else ""
@@ -57,6 +73,7 @@ def build_report(model: Model, path: Path, has_source: bool = True) -> list[str]
         f"Wrote {path} for {model.target} ({format_size(path.stat().st_size)})",
         *(f"  input    {spec}" for spec in model.inputs),
         *(f"  output   {spec}" for spec in model.outputs),
+        *state_lines(model.states, [*model.entries.values()], 9),
         f"  kernels  {len(model.kernels) - generic} ours{of_them}, {generic} generic",
         *_kept_lines(artifact_of(model).manifest.processing),
         _size_line(model, path, has_source),

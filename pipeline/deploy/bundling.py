@@ -115,6 +115,7 @@ def write_bundle(model: ModelOrPath, folder: Path, server: str | None, name: str
     artifact = artifact_from(model)
     check_tvm_version(artifact.manifest)
     if server:
+        artifact.require_stateless("a bundle for Triton")
         name = (origin.stem if origin else "model") if name is None else name
         check_model_name(name)
         contents, reason = _for_triton(artifact, name)
@@ -187,7 +188,7 @@ def _libraries(artifact: Artifact) -> dict[Path, Path]:
             "Bundle it where it was built, or `rebuild` it."
         )
     files = {Path("lib", path.name): path for path in runtime_libraries(machine)}
-    if not any(map(needs_extra_runtime, (artifact.library, *artifact.other_libraries))):
+    if not any(map(needs_extra_runtime, artifact.libraries)):
         del files[Path("lib/libtvm_runtime_extra.so")]
     return files | _installed_files(_FOR_CUDA_FORMAT_1) if needs_tvm_s_cuda else files
 

@@ -126,7 +126,7 @@ class Model:
     @property
     def states(self) -> tuple[TensorSpec, ...]:
         """The name, type and shape of each tensor that it keeps from one call to the next."""
-        return tuple(TensorSpec(s.name, s.dtype, s.shape) for s in self._artifact.manifest.states)
+        return tuple(state.spec for state in self._artifact.manifest.states)
 
     @property
     def state(self) -> State:

@@ -197,6 +197,7 @@ class InferenceSession:
         # Subclasses that were written for onnxruntime may use the name `model` themselves.
         self.model = self._compiled = open_model(self._source, self._settings, providers, keywords)
         refuse_generation(artifact_of(self._compiled).manifest.generation, "an InferenceSession")
+        artifact_of(self._compiled).require_stateless("an InferenceSession")
         self._providers = providers
         self._float_inputs = {s.name: s.dtype for s in self._compiled.inputs if "float" in s.dtype}
 

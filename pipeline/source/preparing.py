@@ -17,6 +17,7 @@ from frontends.custom.undefined import undefined_nodes, undefined_operators_mess
 from frontends.discovery import choose_frontend, resolve_source
 from frontends.dynamic.deriving import FrozenSizeError
 from frontends.frameworks import explained
+from frontends.graph.entries import read_entries
 from frontends.graph.limits import check_declared_sizes
 from frontends.graph.naming import listed, respelt
 from frontends.graph.storage import StoredModel
@@ -40,7 +41,9 @@ from pipeline.source.export_check import Original, check_graph
 from pipeline.source.generation import generation_graph
 from pipeline.source.processing import Stated, settled_processing, warn_of_unreproduced
 from pipeline.source.single_sizes import single_size_guards, with_guards
+from pipeline.source.states import check_calls, declare_named_states
 from pipeline.verification.checking import load_definitions
+from pipeline.verification.entries import examples_with_states
 from pipeline.verification.explaining import differences
 from pipeline.verification.generation.checking import GenerationCheck
 from pipeline.verification.inputs.sampling import Inputs
@@ -48,7 +51,16 @@ from pipeline.verification.options import CheckOptions
 from pipeline.verification.oracle.reference import Reference, ReferenceFailure
 
 _NOT_FOR_RELAX = frozenset(
-    {"constant_folding", "custom_ops", "frontend", "model", "model_args", "opset", "trust_pickle"}
+    {
+        "constant_folding",
+        "custom_ops",
+        "frontend",
+        "model",
+        "model_args",
+        "opset",
+        "states",
+        "trust_pickle",
+    }
 )
 
 
@@ -140,7 +152,9 @@ def prepare_source(
 
     def finish(exported: Exported, folder: str) -> Prepared:
         place = request.folder / folder
-        prepared = _to_reference(exported, request, stated, place, definitions, check)
+        prepared = _to_reference(
+            exported, request, stated, place, definitions, check, settings.states
+        )
         if prepared.frozen and not keep_frozen:
             raise FrozenSizeError(prepared.frozen)
         if check is None or prepared.exported.run is None:
@@ -150,6 +164,9 @@ def prepare_source(
         result = _check_export(prepared, original, exported.caveat, check)
         if result.status == "passed":
             prepared = _guarded(prepared, original, check)
+        if result.status == "passed" and exported.run_calls:
+            given = prepared.reference, prepared.definitions, prepared.exported, prepared.examples
+            result = check_calls(*given, check, result)
         return dataclasses.replace(prepared, export_check=result)
 
     prepared = finish(exported, "first")
@@ -204,8 +221,10 @@ def _to_reference(
     folder: Path,
     definitions: Definitions,
     check: CheckOptions | None,
+    states: Mapping[str, str] | None,
 ) -> Prepared:
     source = load_source(exported.model, folder)
+    declare_named_states(source.model, states)
     exported = with_float32_ends(exported, source.model)
     used = used_definitions(source.model, definitions)
     names = [value.name for value in source.model.graph.input]
@@ -229,7 +248,9 @@ def _to_reference(
     warn_of_unreproduced(processing)
     write_processing(source.model, processing)
     write_processing(model, processing)
-    is_complete = exported.examples is not None and len(exported.examples) == len(specs)
+    # The examples need not have the states.
+    needed = [each for entry in read_entries(model)[:1] for each in entry.inputs] or specs
+    is_complete = exported.examples is not None and len(exported.examples) >= len(needed)
     # The frontend never saw the user's pictures, so any examples that it has for those are its own.
     if isinstance(request.example_inputs, InputFiles) and request.example_inputs.has_pictures:
         is_complete = False
@@ -237,7 +258,8 @@ def _to_reference(
     if isinstance(examples, Mapping):
         examples = respelt(examples, [spec.name for spec in specs])
         # A frontend can trace with examples for some inputs and shapes for the others.
-        if exported.run and any(s.name in shapes and s.name not in examples for s in specs):
+        lacks_some = any(s.name in shapes and s.name not in examples for s in specs)
+        if exported.run and lacks_some and not is_complete:
             examples = None
     reference = source.with_graph(model)
     prepared = Prepared(
@@ -246,7 +268,7 @@ def _to_reference(
         input_shapes={spec.name: list(spec.shape) for spec in specs if spec.name in shapes},
         definitions=used,
         undefined=undefined_operators_message(model, definitions),
-        examples=resolve_examples(specs, examples, processing),
+        examples=examples_with_states(reference, used, examples, processing),
         exported=exported,
         frozen=frozen,
     )

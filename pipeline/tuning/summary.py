@@ -1,5 +1,6 @@
 """What `tune` returns."""
 
+import dataclasses
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,6 +40,23 @@ class Tuning:
     before_ms: float | None
     after_ms: float | None
     seconds: float
+
+
+def joined_tunings(tunings: Sequence[Tuning]) -> Tuning:
+    """Of a model's entry points. Its times are for one call of each."""
+
+    def total(times: Sequence[float | None]) -> float | None:
+        return None if None in times else sum(filter(None, times))
+
+    return dataclasses.replace(
+        tunings[0],
+        kernels_measured=sum(each.kernels_measured for each in tunings),
+        kernels_cached=sum(each.kernels_cached for each in tunings),
+        kernels=tuple(kernel for each in tunings for kernel in each.kernels),
+        before_ms=total([each.before_ms for each in tunings]),
+        after_ms=total([each.after_ms for each in tunings]),
+        seconds=sum(each.seconds for each in tunings),
+    )
 
 
 def kernel_row(

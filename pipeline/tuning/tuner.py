@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from pipeline.building.entries import entry_builds
 from pipeline.building.options import check_kept_nodes, options_for_device, target_for_device
 from pipeline.building.records import check_writable, read_records, record_paths
 from pipeline.defaults import TUNING_SECONDS
@@ -22,10 +23,10 @@ from pipeline.settings import (
     keywords_of,
 )
 from pipeline.source.planned_sizes import check_optimize_for, with_planned_sizes
-from pipeline.source.preparing import prepare_source
+from pipeline.source.preparing import Prepared, prepare_source
 from pipeline.tuning.hardware import find_hardware, plan_to_tune
 from pipeline.tuning.search import Search
-from pipeline.tuning.summary import Tuning
+from pipeline.tuning.summary import Tuning, joined_tunings
 from pipeline.workers.jobs.choosing import open_executor
 from targets.options import BuildOptions
 
@@ -82,8 +83,23 @@ def tune(source: Any, **keywords: Any) -> Tuning:
         prepared = prepare_source(source, folder, None, progress, settings)
         prepared = with_planned_sizes(prepared, settings.optimize_for)
         check_kept_nodes(options, prepared.reference.model)
-        search = Search(executor, hardware, prepared, options, paths[0], seconds, seed, progress)
-        return search.run(known)
+        parts, tunings = _entry_points(prepared), []
+        for part in parts:
+            share = seconds / len(parts)
+            search = Search(executor, hardware, part, options, paths[0], share, seed, progress)
+            tunings.append(search.run(known))
+            known = [] if settings.again else read_records(paths)
+        return tunings[0] if len(parts) == 1 else joined_tunings(tunings)
+
+
+def _entry_points(prepared: Prepared) -> list[Prepared]:
+    """Each is tuned as a model of its own, with its states passed in and out."""
+    return [
+        dataclasses.replace(
+            prepared, reference=own.reference, input_shapes={}, sizes=own.sizes, examples=None
+        )
+        for own in entry_builds(prepared)
+    ] or [prepared]
 
 
 def _seconds(budget: float | str) -> float:

@@ -23,9 +23,8 @@ def needs_twin(target: TargetInfo) -> bool:
 
 def has_same_kernels(artifact: Artifact, twin: Artifact) -> bool:
     def code_of(each: Artifact) -> object:
-        libraries = (code for name, code in each.members().items() if name.endswith(".so"))
         tables = [entry.manifest.weights for entry in each.manifest.entries]
-        return [*map(_fatbin, libraries)], each.manifest.weights, tables
+        return [*map(_fatbin, each.libraries)], each.manifest.weights, tables
 
     ours, theirs = code_of(artifact), code_of(twin)
     return ours == theirs and artifact.weights == twin.weights

@@ -18,7 +18,7 @@ from pipeline.runtime.host import check_host, default_threads
 from pipeline.settings import CheckSettings, ProgressSettings, ReferenceSettings, keywords_of
 from pipeline.verification.checking import check_artifact, load_definitions
 from pipeline.verification.concluding import warn_unless_shown
-from pipeline.verification.entries import check_entries
+from pipeline.verification.entries import check_entries, examples_with_states
 from pipeline.verification.generation.checking import (
     GenerationCheck,
     check_against,
@@ -75,9 +75,12 @@ def verify(model: ModelOrPath, **keywords: Any) -> Verification:
     loading = loading_options(references, settings)
     if artifact.manifest.generation and settings.inputs is not None:
         raise UsageError("a model that generates is checked on its own text.\nLeave out --inputs.")
-    examples = resolve_examples(specs, settings.inputs, artifact.manifest.processing)
+    processing = artifact.manifest.processing
+    examples = resolve_examples(specs, settings.inputs, processing)
     definitions = load_definitions(settings.custom_ops)
     with stored_reference(artifact) as graph:
+        if artifact.manifest.entries:
+            examples = examples_with_states(graph, definitions, examples, processing)
         runnable = (
             _twin_of(artifact, graph, definitions, choice.threads) if is_by_twin else artifact
         )

@@ -11,7 +11,7 @@ from frontends.graph.entries.declaration import (
     updates_of,
     write_entries,
 )
-from frontends.graph.entries.joining import Entry, State, join_entries
+from frontends.graph.entries.joining import Entry, State, declare_states, join_entries
 from frontends.graph.entries.splitting import entry_model
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "DeclaredState",
     "Entry",
     "State",
+    "declare_states",
     "entry_model",
     "join_entries",
     "read_entries",

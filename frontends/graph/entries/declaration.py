@@ -1,10 +1,13 @@
 """How entry points and states are written in an ONNX model's metadata. See docs/formats.md."""
 
+import base64
 import dataclasses
+import io
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import onnx
 
 from frontends.graph.naming import listed
@@ -17,12 +20,33 @@ UPDATES_KEY = "tvm_pipeline.updates"
 
 @dataclass(frozen=True)
 class DeclaredState:
-    """Each of the other fields names a tensor of the graph. `initial` is an initializer."""
+    """`input` and `output` name tensors of the graph. `initial` is a `.npy` file in base64.
+
+    That is no initializer, because tools remove those that no node reads.
+    """
 
     name: str
     input: str | None = None
     output: str | None = None
     initial: str | None = None
+
+    @property
+    def first_value(self) -> np.ndarray | None:
+        if self.initial is None:
+            return None
+        content = io.BytesIO(base64.b64decode(self.initial, validate=True))
+        return np.lib.format.read_array(content, allow_pickle=False)
+
+
+def encoded_initial(value: np.ndarray | None) -> str | None:
+    """None stands for zeros. Along an axis where nothing changes, one position is enough."""
+    if value is None or not any((value := np.asarray(value)).tobytes()):
+        return None
+    for axis in range(value.ndim):
+        if (value == (first := value.take([0], axis))).all():
+            value = first
+    np.save(content := io.BytesIO(), value.astype(np.float32) if value.dtype.kind == "V" else value)
+    return base64.b64encode(content.getvalue()).decode()
 
 
 @dataclass(frozen=True)
@@ -52,7 +76,7 @@ def read_entries(model: onnx.ModelProto) -> tuple[DeclaredEntry, ...]:
     try:
         entries = tuple(_entry(**data) for text in texts for data in json.loads(text))
         _check(entries, model.graph)
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, AttributeError, RecursionError, EOFError, MemoryError) as error:
         raise ModelError(
             f"the model's entry points and states are not valid: {error}.\n"
             f'Correct "{ENTRIES_KEY}" in its metadata, or export it again.'
@@ -82,12 +106,10 @@ def _check(entries: Sequence[DeclaredEntry], graph: onnx.GraphProto) -> None:
         _check_distinct("state", [state.name for state in entry.states])
         inputs = [*entry.inputs.values(), *(s.input for s in entry.states if s.input)]
         outputs = [*entry.outputs.values(), *(s.output for s in entry.states if s.output)]
-        initials = [state.initial for state in entry.states if state.initial]
         _check_distinct("input", inputs)
         for kind, names, values in (
             ("input", inputs, graph.input),
             ("output", outputs, graph.output),
-            ("initializer", initials, graph.initializer),
         ):
             if unknown := sorted({*names} - {value.name for value in values}):
                 raise ValueError(f"the graph has no {kind} {listed(unknown)}")
@@ -95,6 +117,11 @@ def _check(entries: Sequence[DeclaredEntry], graph: onnx.GraphProto) -> None:
             raise ValueError(f'"{entry.name}" gives no output and writes no state')
         if unread := [state.name for state in entry.states if state.name not in read]:
             raise ValueError(f"no entry point reads the state {listed(unread)}")
+        if any(
+            s.first_value is not None and s.first_value.dtype.kind not in "biuf"
+            for s in entry.states
+        ):
+            raise ValueError("the first value of a state is not an array of numbers")
         sizes = (*entry.pinned.values(), *entry.optimize_for.values())
         if not all(type(size) is int and size > 0 for size in sizes):
             raise ValueError(f'a size in "{entry.name}" is not a whole number of 1 or more')

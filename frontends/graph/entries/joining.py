@@ -7,17 +7,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from frontends.graph.entries.declaration import (
     DeclaredEntry,
     DeclaredState,
+    encoded_initial,
     read_entries,
     write_entries,
 )
 from frontends.graph.naming import rename_values
 from frontends.graph.traversal import all_nodes, unused_name, value_names
 from pipeline.errors import ModelError
+
+MAIN = "main"
 
 
 @dataclass(frozen=True)
@@ -56,22 +58,22 @@ def join_entries(entries: Sequence[Entry]) -> onnx.ModelProto:
     for entry in entries:
         if id(entry.model) not in renamings:
             renamings[id(entry.model)] = _add_model(joined, entry, taken)
-        declared.append(_declared(entry, renamings[id(entry.model)], joined.graph, taken))
+        declared.append(_declared(entry, renamings[id(entry.model)]))
     write_entries(joined, declared)
     read_entries(joined)
     return joined
 
 
-def _declared(
-    entry: Entry, renamed: Mapping[str, str], joined: onnx.GraphProto, taken: set[str]
-) -> DeclaredEntry:
+def declare_states(model: onnx.ModelProto, states: Sequence[State]) -> None:
+    """Make it a model with these states, and one entry point."""
+    write_entries(model, [_declared(Entry(MAIN, model, states), {})])
+    read_entries(model)
+
+
+def _declared(entry: Entry, renamed: Mapping[str, str]) -> DeclaredEntry:
     def declared_state(state: State) -> DeclaredState:
-        initial = None
-        if state.initial is not None and np.any(state.initial):
-            initial = unused_name(f"{state.name}/initial", taken)
-            joined.initializer.append(numpy_helper.from_array(np.asarray(state.initial), initial))
         names = (name and renamed.get(name, name) for name in (state.input, state.output))
-        return DeclaredState(state.name, next(names), next(names), initial)
+        return DeclaredState(state.name, next(names), next(names), encoded_initial(state.initial))
 
     def public(values: Sequence[onnx.ValueInfoProto], hidden: set[str | None]) -> dict[str, str]:
         return {v.name: renamed.get(v.name, v.name) for v in values if v.name not in hidden}

@@ -41,8 +41,9 @@ def members_of(module: torch.nn.Module) -> dict[str, Member]:
             for index, item in enumerate(value):
                 add(f"{name}[{index}]", item, partial(value.__setitem__, index), depth + 1)
         elif isinstance(value, tuple):
+            put = partial(_put_in_tuple, value, list(value), replace)
             for index, item in enumerate(value):
-                add(f"{name}[{index}]", item, lambda _: None, depth + 1)
+                add(f"{name}[{index}]", item, partial(put, index), depth + 1)
         elif isinstance(value, dict | SimpleNamespace) or _is_plain_object(value):
             own = value if isinstance(value, dict) else getattr(value, "__dict__", {})
             if own is not value:
@@ -65,6 +66,13 @@ def members_of(module: torch.nn.Module) -> dict[str, Member]:
     return members
 
 
+def _put_in_tuple(
+    old: Any, items: list[Any], replace: Callable[[Any], None], index: int, item: Any
+) -> None:
+    items[index] = item
+    replace(old._make(items) if hasattr(old, "_make") else tuple(items))
+
+
 def _is_plain_object(value: Any) -> bool:
     """Whether it is plain data, unlike a logger or a queue, which others may change meanwhile."""
     package = str(type(value).__module__).partition(".")[0]
@@ -77,15 +85,18 @@ def _script_attributes(part: Any) -> list[str]:
 
 
 class Snapshot:
-    """Parameters are not copied, since they are large. `WeightKeeper` minds those."""
+    """Parameters are not copied, since they are large. `WeightKeeper` minds those.
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    Unless it `copies_tensors`, it runs no operator, so that an exporter does not see it.
+    """
+
+    def __init__(self, module: torch.nn.Module, copies_tensors: bool = True) -> None:
         self._module, self.members = module, members_of(module)
         values = {id(member.value): member.value for member in self.members.values()}
         self.contents = {
             key: value.clone() if torch.is_tensor(value) else copy.copy(value)
             for key, value in values.items()
-            if isinstance(value, _CONTAINERS) or _is_writable(value)
+            if isinstance(value, _CONTAINERS) or (copies_tensors and _is_writable(value))
         }
 
     def value_of(self, name: str) -> Any:
@@ -101,19 +112,43 @@ class Snapshot:
             and not is_same(self.value_of(name), member.value)
         }
 
+    def recorded_edits(self) -> Callable[[], None]:
+        """A function that makes again the changes that its containers have had since."""
+        edits = []
+        for value in {id(each.value): each.value for each in self.members.values()}.values():
+            before = self.contents.get(id(value))
+            if isinstance(before, _CONTAINERS) and not _holds_the_same(value, before):
+                now = copy.copy(value)
+                if isinstance(before, dict):
+                    now = {k: v for k, v in now.items() if k not in before or before[k] is not v}
+                edits.append((value, now))
+
+        def apply() -> None:
+            for container, content in edits:
+                if isinstance(container, dict):
+                    container.update(content)
+                else:
+                    _refill(container, content)
+
+        return apply
+
     def restore(self) -> None:
         for member in self.members.values():
             value, content = member.value, self.contents.get(id(member.value))
             if torch.is_tensor(content) and not is_same(content, value):
                 value.resize_as_(content).copy_(content)
             elif isinstance(content, _CONTAINERS) and not _holds_the_same(value, content):
-                value.clear()
-                (value.update if isinstance(value, dict | set) else value.extend)(content)
+                _refill(value, content)
         if any(isinstance(part, torch.jit.ScriptModule) for part in self._module.modules()):
             now = members_of(self._module)
             for name, member in self.members.items():
                 if name in now and now[name].value is not member.value:
                     member.replace(member.value)
+
+
+def _refill(container: Any, content: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(content)
 
 
 def _is_writable(value: Any) -> bool:

@@ -68,6 +68,9 @@ class Watch(TorchFunctionMode):
             self._derived.update(dict.fromkeys(_tensors(changed)))
         return result
 
+    def is_derived(self, tensor: torch.Tensor) -> bool:
+        return tensor in self._derived
+
     def _note_read(self, frame: FrameType) -> None:
         file, number = frame.f_code.co_filename, frame.f_lineno
         # torch's own layers mind the tracer.

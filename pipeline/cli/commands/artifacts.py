@@ -67,6 +67,7 @@ def bench_command(
     new_tokens: Annotated[
         int | None, Option(metavar="N", help=f"After that prompt. Default: {BENCH_NEW_TOKENS}.")
     ] = None,
+    entry: flags.Entry = None,
     report: flags.Report = None,
     running: RunFlags,
     as_json: flags.Json = False,
@@ -78,7 +79,7 @@ def bench_command(
         timings = pipeline.bench(
             artifact, inputs=data.files(), seconds=seconds, report=report, progress=progress,
             prompt_tokens=prompt_tokens, new_tokens=new_tokens,
-            **keywords_from(references, running),
+            entry=entry, **keywords_from(references, running),
         )  # fmt: skip
     if as_json:
         console.print_json({"artifact": artifact, "engines": timings})

@@ -57,9 +57,12 @@ def _show_in_netron(source: str, simplify: bool, options: dict, as_json: bool) -
 
 
 def inspection_report(inspection: "Inspection") -> list[str]:
+    from pipeline.cli.reports import state_lines
+
     lines = [
         *(f"  input       {spec}" for spec in inspection.inputs),
         *(f"  output      {spec}" for spec in inspection.outputs),
+        *state_lines(inspection.states, inspection.entries, 12),
     ]
     if inspection.graph:
         is_dynamic = any(isinstance(n, str) for spec in inspection.inputs for n in spec.shape)

@@ -48,6 +48,7 @@ def profile_command(
     *,
     data: InputFlags,
     seconds: Annotated[float, Option(help="How long to time the model.")] = PROFILE_SECONDS,
+    entry: flags.Entry = None,
     report: flags.Report = None,
     running: RunFlags,
     as_json: flags.Json = False,
@@ -56,7 +57,7 @@ def profile_command(
     with console.showing_progress() as progress:
         profile = pipeline.profile(
             artifact, inputs=data.files(), seconds=seconds, report=report, progress=progress,
-            **running.keywords(),
+            entry=entry, **running.keywords(),
         )  # fmt: skip
     if as_json:
         console.print_json({"artifact": artifact, **vars(profile)})

@@ -10,6 +10,7 @@ import onnx
 
 from frontends.custom.definitions import Definitions
 from frontends.frameworks import explained, quietly
+from frontends.graph.entries import read_entries
 from frontends.graph.relax_node import require_onnx
 from frontends.graph.storage import StoredModel
 from frontends.loading import load_source
@@ -33,7 +34,7 @@ from pipeline.diagnostics.bisection.trials import MODEL_FILE, Builder
 from pipeline.diagnostics.inspection.describing import compiled_already
 from pipeline.errors import UsageError, VerificationError
 from pipeline.progress import Progress, silent
-from pipeline.runtime.format.artifact import Artifact
+from pipeline.runtime.format.artifact import Artifact, stateful_refusal
 from pipeline.runtime.format.verdict import Verification
 from pipeline.runtime.model import artifact_of
 from pipeline.scratch import scratch_folder
@@ -106,6 +107,7 @@ def bisect(source: Any, **keywords: Any) -> Bisection:
     if folder and folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file.\nName a folder for the reproducer.")
     if artifact:
+        artifact.require_stateless("bisect")
         settings = BisectSettings(**with_recorded(artifact.manifest, keywords))
     target = target_for_device(settings.target, options.choice)
     built = build_options(target, settings, options.choice.index)
@@ -162,6 +164,8 @@ class _Search:
         except VerificationError:
             prepared, has_failed = prepared_in("unchecked", None), True
         require_onnx(prepared.reference.model, "bisect", _FOR_RELAX)
+        if read_entries(prepared.reference.model):
+            raise stateful_refusal("bisect")
         check_kept_nodes(self.built, prepared.reference.model)
         sizes = planned_sizes(prepared.inputs, prepared.examples, self.builder.optimize_for)
         search = self.planned_for(sizes)

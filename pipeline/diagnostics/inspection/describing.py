@@ -18,6 +18,7 @@ from frontends.graph.traversal import all_nodes, all_tensors
 from frontends.normalize.container import modernize_container, standard_opset
 from pipeline.building.cache import worker_environment
 from pipeline.building.custom_kernels import may_import_torch, pack_expressions
+from pipeline.building.entries import entry_graphs
 from pipeline.building.options import checked_importer
 from pipeline.data.onnx_signature import tensor_spec
 from pipeline.errors import ModelError, UnsupportedModelError, UsageError
@@ -81,10 +82,18 @@ class BuildSummary:
 
 
 @dataclass(frozen=True)
+class EntrySummary:
+    name: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+
+@dataclass(frozen=True)
 class Inspection:
     """`unsupported` tells all that cannot be compiled. Without ONNX there is no `graph`.
 
     `minimum_driver` is the oldest NVIDIA driver that runs a CUDA build, such as 525.
+    An artifact with `states` has `entries`, and its `inputs` and `outputs` are the first one's.
     """
 
     inputs: tuple[TensorSpec, ...]
@@ -93,6 +102,8 @@ class Inspection:
     unsupported: str | None = None
     build: BuildSummary | None = None
     minimum_driver: int | None = None
+    states: tuple[TensorSpec, ...] = ()
+    entries: tuple[EntrySummary, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,23 +194,33 @@ def _of_artifact(artifact: Artifact) -> Inspection:
     if artifact.source is not None:
         with stored_reference(artifact) as graph:
             written = onnx.ModelProto.FromString(bytes(artifact.source))
-            summary = _summary(written, graph, manifest.inputs)
+            first = entry_graphs(graph)[0] if manifest.entries else graph
+            specs = manifest.entries[0].manifest.inputs if manifest.entries else manifest.inputs
+            summary = _summary(written, first, specs)
         modernize_container(written)
         op_types = node_operators(written)
+    probes = [
+        artifact.probe_data,
+        *(artifact.entry(i).probe_data for i in range(len(manifest.entries))),
+    ]
     build = BuildSummary(
         target=manifest.target.name,
         options=manifest.options,
         versions=manifest.versions,
-        library_bytes=sum(map(len, (artifact.library, *artifact.other_libraries))),
+        library_bytes=sum(map(len, artifact.libraries)),
         weight_bytes=len(artifact.weights),
         verification=manifest.verification,
         kernels=manifest.kernels,
         placements=tuple(_placements(op_types, manifest.kernels, manifest.target.kind)),
         plans=manifest.target.plans,
-        probe_bytes=None if artifact.probe_data is None else len(artifact.probe_data),
+        probe_bytes=sum(len(probe) for probe in probes if probe is not None) or None,
     )
     driver = manifest.target.minimum_driver
-    return Inspection(manifest.inputs, manifest.outputs, summary, None, build, driver)
+    states = tuple(state.spec for state in manifest.states)
+    entries = tuple(EntrySummary(e.name, e.inputs, e.outputs) for e in manifest.entries)
+    return Inspection(
+        manifest.inputs, manifest.outputs, summary, None, build, driver, states, entries
+    )
 
 
 def _placements(

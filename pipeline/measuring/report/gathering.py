@@ -20,6 +20,7 @@ from pipeline.runtime.format.files import replacing
 from pipeline.settings import RunSettings, values_of
 from pipeline.verification.checking import check_artifact
 from pipeline.verification.concluding import Sample
+from pipeline.verification.entries import entry_with_source
 from pipeline.verification.options import CheckOptions
 from pipeline.verification.oracle.reference import stored_reference
 from pipeline.verification.verifying import numpy_definitions
@@ -36,6 +37,8 @@ def write_report(
     run: RunSettings,
     progress: Progress,
 ) -> None:
+    if artifact.manifest.entries:
+        artifact, inputs = entry_with_source(artifact, 0), None
     gaps: dict[str, str] = {}
 
     @contextlib.contextmanager

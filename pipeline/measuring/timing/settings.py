@@ -13,6 +13,7 @@ from pipeline.settings import PathLike, ProgressSettings, RunSettings
 class TimingSettings(ProgressSettings, RunSettings):
     inputs: Examples | None = None
     seconds: float
+    entry: str | None = None
     report: PathLike | None = None
 
     def __post_init__(self) -> None:

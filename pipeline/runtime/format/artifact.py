@@ -85,10 +85,7 @@ class Artifact:
 
     def require_stateless(self, action: str) -> None:
         if self.manifest.entries:
-            raise UsageError(
-                f"{action} does not take a model with states or several entry points.\n"
-                "Compile a model that takes its states as inputs and returns their next values."
-            )
+            raise stateful_refusal(action)
 
     def plan(self, position: int) -> "Artifact":
         """An artifact with only this one of the target's plans, and no probe."""
@@ -114,6 +111,12 @@ class Artifact:
                 "without --inputs. Use one that `compile` wrote without --no-source."
             )
         return self.source
+
+    @property
+    def libraries(self) -> list[memoryview]:
+        """Those of every plan and entry point."""
+        members = {**self._code(), **self.entry_members}
+        return [content for name, content in members.items() if name.endswith(".so")]
 
     def _code(self) -> dict[str, memoryview]:
         members = {LIBRARY: self.library}
@@ -157,6 +160,13 @@ class Artifact:
         """Pickles the content, since the file may be gone or replaced when it is unpickled."""
         contents = {name: b"".join(pieces(member)) for name, member in self.members().items()}
         return _unpickled, (self.manifest, contents)
+
+
+def stateful_refusal(action: str) -> UsageError:
+    return UsageError(
+        f"{action} does not take a model with states or several entry points.\n"
+        "Use one that takes its states as inputs, and returns their next values as outputs."
+    )
 
 
 def needs_extra_runtime(library: memoryview) -> bool:

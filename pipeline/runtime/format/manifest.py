@@ -201,6 +201,10 @@ class StateInfo:
     shape: tuple[int | str, ...]
     initial: WeightInfo | None = None
 
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.name, self.dtype, self.shape)
+
 
 @dataclass(frozen=True)
 class EntryPoint:

@@ -114,7 +114,7 @@ class State:
         states = self._store.entries.states
         if name not in states:
             raise UsageError(f'the model has no state "{name}".\nIt has {quoted([*states])}.')
-        return TensorSpec(name, states[name].dtype, states[name].shape)
+        return states[name].spec
 
     def _caller(self, entry: str | None) -> Any:
         names = [point.name for point in self._store.entries.points]

@@ -1,11 +1,16 @@
 """What an export would change without a word: state, masked rows, and writes through views."""
 
 import copy
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pipeline
+from frontends.graph.entries import read_entries
+from frontends.graph.storage import store_model
+from pipeline.verification.entries import ReferenceCalls
 from tests.support.models import assert_close, run_onnxruntime
 
 torch = pytest.importorskip("torch")
@@ -62,29 +67,86 @@ def in_a_weight(self, x):
     return x * self.level
 
 
+def with_a_hidden_pair(self, x):
+    y, self.level = self.lstm(x[:, None], self.level)
+    self.last, self.calls = y, self.calls + 1
+    return y
+
+
+def through_a_queue(self, x):
+    self.level.append(x)
+    return x + self.level.pop(0)
+
+
+def by_the_count(self, x):
+    self.level += 1
+    return x / self.level
+
+
 STATEFUL = {
     "buffer": Smoother,
     "attribute": Delay,
-    "list": lambda: module_of(in_a_list, level=[]),
-    "counter": lambda: module_of(after_a_warm_up, level=0),
     "first input": lambda: module_of(from_the_first_input, level=None),
     "weight": lambda: module_of(in_a_weight, level=torch.nn.Parameter(torch.ones(3, 4))),
+    "long queue": lambda: module_of(through_a_queue, level=[torch.zeros(3, 4)] * 9),
+    "count": lambda: module_of(by_the_count, level=2),
+}
+UNSUPPORTED = {
+    "list": lambda: module_of(in_a_list, level=[]),
+    "branch": lambda: module_of(after_a_warm_up, level=0),
     "script": lambda: torch.jit.script(Delay()),
 }
 
 
+def assert_follows(model, module, inputs):
+    with torch.no_grad():
+        for x in inputs:
+            np.testing.assert_allclose(model(x), module(x.clone()), rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.parametrize("kind", STATEFUL)
-def test_state_is_refused_by_name_and_left_as_it_was(kind):
+def test_state_is_exported_and_left_as_it_was(kind):
     module = STATEFUL[kind]()
+    before = copy.deepcopy(module.level)
+    options = {} if kind == "buffer" else {"opset": 17}
+    exported = pipeline.export(module, example_inputs=X, **options)
+    torch.testing.assert_close([module.level], [before], rtol=0, atol=0)
+    with tempfile.TemporaryDirectory() as folder:
+        calls = ReferenceCalls(store_model(exported, Path(folder)), {})
+        assert_follows(lambda x: calls.run({"x": x.numpy()})["output"], module, [X, 2 - X] * 6)
+
+
+def test_a_recurrent_module_keeps_only_its_hidden_state_at_any_batch_size():
+    lstm = torch.nn.LSTM(4, 5, batch_first=True)
+    module = module_of(with_a_hidden_pair, lstm=lstm, level=None, last=None, calls=0)
+    model = pipeline.compile(module, input_shapes={"x": ("batch", 4)}, target="cpu")
+    assert [str(s) for s in model.states] == [f'"level[{i}]" float32[1, batch, 5]' for i in (0, 1)]
+    assert model.verification.passed
+    assert model.verification.export.inputs.endswith("4 calls in a row")
+    assert_follows(model.new_state(), copy.deepcopy(module), [X[:1], X[1:2], X[2:]])
+    assert_follows(model, copy.deepcopy(module), [X, -X])
+    model.reset()
+    assert_follows(model, module, [X[:2], -X[:2]])
+
+
+def test_a_program_with_state_is_exported():
+    exported = pipeline.export(torch.export.export(Smoother(), (X,)), opset=17)
+    assert [state.name for state in read_entries(exported)[0].states] == ["level"]
+
+
+def test_a_state_that_the_export_misses_fails_the_check_of_consecutive_calls(monkeypatch):
+    monkeypatch.setattr("frontends.graph.entries.joining.encoded_initial", lambda _: None)
+    with pytest.raises(pipeline.VerificationError, match="call 1 of several"):
+        pipeline.export(STATEFUL["count"](), example_inputs=X, opset=17)
+
+
+@pytest.mark.parametrize("kind", UNSUPPORTED)
+def test_state_that_no_tensor_can_hold_is_refused_by_name(kind):
+    module = UNSUPPORTED[kind]()
     before = copy.deepcopy(module.level)
     with pytest.raises(pipeline.UnsupportedModelError, match=r'state.*"level.*\n.*as an input'):
         pipeline.export(module, example_inputs=X, verify=False)
     torch.testing.assert_close([module.level], [before], rtol=0, atol=0)
-
-
-def test_a_program_with_state_is_refused():
-    with pytest.raises(pipeline.UnsupportedModelError, match=r'state.*"level"'):
-        pipeline.export(torch.export.export(Smoother(), (X,)))
 
 
 def test_a_cache_a_log_and_scratch_memory_are_no_state():
