@@ -6,7 +6,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from targets.cpu.candidates import candidates
+from targets.cpu.candidates import candidates, unranked_candidates
 from targets.cpu.kernels.generic import schedule_generic
 from targets.cpu.kernels.procedures import schedule_procedure
 from targets.cpu.spec import CpuSpec
@@ -47,6 +47,7 @@ class CpuBackend:
         self.tvm_target = llvm_target(cpu)
         self.kernels = KernelLibrary(
             lambda task: candidates(task, cpu, options.uses_winograd),
+            unranked=lambda task: unranked_candidates(task, cpu),
             has_fixed_matmuls=True,
             has_blocks=True,
             has_int8=True,

@@ -53,6 +53,19 @@ def candidates(task: Task, cpu: CpuSpec, allows_winograd: bool) -> Iterator[Cand
     return _for_convolution(task, cpu, allows_winograd)
 
 
+def unranked_candidates(task: Task, cpu: CpuSpec) -> Iterator[Candidate]:
+    """A layer of floats with each packing of its weights, one of which another layer may share."""
+    if (
+        not isinstance(task, ConvTask)
+        or task.blocks
+        or task.types.operand == INT8
+        or is_depthwise(task.shape)
+    ):
+        return iter(())
+    plans = direct_plans(task, cpu, each_width=True)
+    return _named(plans, lambda plan: direct_kernel(task, plan, cpu))
+
+
 def _for_convolution(task: ConvTask, cpu: CpuSpec, allows_winograd: bool) -> Iterator[Candidate]:
     shape = task.shape
     direct = _named(direct_plans(task, cpu), lambda plan: direct_kernel(task, plan, cpu))

@@ -9,12 +9,15 @@ from targets.link.built import Packings
 from targets.link.weight_layouts import digest_of
 from targets.tir.kernels import Candidate, Kernel
 
-# Candidates that rank lower than this would cost more time than a second copy is worth.
-_MOST_TRIED = 24
+# Of each list of candidates. Later ones vary other things than the packing.
+_MOST_TRIED = 6
 
 
 def kernel_sharing_weights(
-    candidates: Iterable[Candidate], weights: np.ndarray, packings: Packings
+    ranked: Iterable[Candidate],
+    unranked: Iterable[Candidate],
+    weights: np.ndarray,
+    packings: Packings,
 ) -> Kernel:
     """The best kernel that packs such weights as an earlier entry point did, or else the best."""
     kind = weights.shape, weights.dtype.name
@@ -25,7 +28,8 @@ def kernel_sharing_weights(
         packed = kernel.pack(sample) if kernel.pack else sample
         return kernel, digest_of(packed)
 
-    built = map(with_digest, itertools.islice(candidates, _MOST_TRIED))
+    tried = (itertools.islice(each, _MOST_TRIED) for each in (ranked, unranked))
+    built = map(with_digest, itertools.chain(*tried))
     kernel, digest = best = next(built)
     if wanted := packings.earlier.get(kind):
         alike = (each for each in itertools.chain([best], built) if each[1] in wanted)

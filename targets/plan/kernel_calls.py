@@ -51,7 +51,9 @@ class Kernels:
             candidates = self.library.candidates(task)
             allowed = (c for c in candidates if not (is_direct and c.name.startswith("winograd")))
             if self._packings and self._packings.has_others and isinstance(weights, np.ndarray):
-                kernel = kernel_sharing_weights(allowed, weights, self._packings)
+                kernel = kernel_sharing_weights(
+                    allowed, self.library.unranked(task), weights, self._packings
+                )
             else:
                 kernel = next(allowed).build()
             name = self.builder.add_func(kernel.function, f"{kernel.name}_{len(self._built)}")

@@ -12,6 +12,7 @@ from targets.cpu.primitives.jobs import MIN_PARALLEL_WORK, jobs
 from targets.cpu.primitives.microkernel import (
     ChannelVectors,
     RegisterTile,
+    best_of_each_width,
     multiply_tile,
     ranked_tiles,
 )
@@ -67,8 +68,11 @@ class DirectPlan:
         )
 
 
-def direct_plans(task: ConvTask, cpu: CpuSpec) -> Iterator[DirectPlan]:
-    """The rule's plan, and then its neighbours, the most promising first. Some may be equal."""
+def direct_plans(task: ConvTask, cpu: CpuSpec, each_width: bool = False) -> Iterator[DirectPlan]:
+    """The rule's plan, and then its neighbours, the most promising first. Some may be equal.
+
+    With `each_width`, they are the rule's plans for each way to pack the weights instead.
+    """
     shape, instruction = task.shape, instruction_for(task.types, cpu)
     pixels, size = shape.hinted.pixels, instruction.operand.bytes
     pixels = pixels if isinstance(shape.pixels, int) else max(pixels, MIN_DYNAMIC_PIXELS)
@@ -101,6 +105,9 @@ def direct_plans(task: ConvTask, cpu: CpuSpec) -> Iterator[DirectPlan]:
             return resident(tile)
         return streamed(tile, share=32 if pixels <= FEW_PIXELS else 12)
 
+    if each_width:
+        yield from map(by_rule, best_of_each_width(cpu, instruction, pixels, shape.group_filters))
+        return
     best, *others = ranked_tiles(cpu, instruction, pixels, shape.group_filters)
     yield (rule := by_rule(best))
     yield from map(by_rule, others[:2])

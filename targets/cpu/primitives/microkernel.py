@@ -49,19 +49,34 @@ def ranked_tiles(
     cpu: CpuSpec, instruction: CpuInstruction, rows: int, columns: int
 ) -> list[RegisterTile]:
     """The few that are worth trying for a result of this size, the most promising first."""
+    costs = _tile_costs(cpu, instruction, rows, columns)
+    ranked, limit = sorted(costs, key=costs.__getitem__), WORST_COST_TRIED * min(costs.values())
+    return [tile for tile in ranked if costs[tile] <= limit][:TILES_TRIED]
+
+
+def best_of_each_width(
+    cpu: CpuSpec, instruction: CpuInstruction, rows: int, columns: int
+) -> list[RegisterTile]:
+    """A tile's width decides how the weights are packed."""
+    costs = _tile_costs(cpu, instruction, rows, columns)
+    worst_first = sorted(costs, key=costs.__getitem__, reverse=True)
+    return [*{tile.vectors: tile for tile in worst_first}.values()]
+
+
+def _tile_costs(
+    cpu: CpuSpec, instruction: CpuInstruction, rows: int, columns: int
+) -> dict[RegisterTile, float]:
     vectors = ceil_div(columns, instruction.columns)
     tiles = [
         RegisterTile(r, v)
         for r in range(1, min(rows, MAX_ROWS) + 1)
         for v in range(1, min(vectors, MAX_VECTORS) + 1)
     ]
-    costs = {
+    return {
         tile: tile.cost(instruction, rows, vectors)
         for tile in tiles
         if tile.fits(cpu, instruction.temporaries)
     }
-    ranked, limit = sorted(costs, key=costs.__getitem__), WORST_COST_TRIED * min(costs.values())
-    return [tile for tile in ranked if costs[tile] <= limit][:TILES_TRIED]
 
 
 @dataclass(frozen=True)

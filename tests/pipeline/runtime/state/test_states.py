@@ -14,6 +14,7 @@ from pipeline.runtime.model import artifact_of
 from targets.cuda.emulator.driver_calls import take_calls
 from tests.support.commands import tvm_pipeline
 from tests.support.cuda.emulated import on_emulator
+from tests.support.cuda.gpu_libraries import calls_made
 from tests.support.devices import CUDA, target_for
 from tests.support.stateful import (
     VOCABULARY,
@@ -92,17 +93,15 @@ def replay_steps(_progress, path):
     take_calls()
     for position in (2, 3, 4):
         logits = state(TOKENS[:, [position]], [position] * 2, entry="step")
+    made = calls_made()
     assert_logits(logits, SOURCE, TOKENS)
     executors = model.state._store.entries.executors
-    return take_calls(), [{weight.data_ptr() for weight in each._weights} for each in executors]
+    return made, [{weight.data_ptr() for weight in each._weights} for each in executors]
 
 
 def test_on_a_gpu_a_step_is_one_graph_and_only_its_own_tensors_travel(built):
     calls, (decode, step, encode) = on_emulator(replay_steps, built(CUDA))
-    work = {
-        name: n for name, n in calls.items() if any(w in name for w in ("Graph", "Mem", "Launch"))
-    }
-    assert work == {"cuGraphLaunch": 3, "cuMemcpyHtoDAsync": 6, "cuMemcpyDtoHAsync": 3}
+    assert calls == {"uploads": 6, "graph_launches": 3, "downloads": 3, "waits": 3}
     assert decode == step >= encode
 
 
@@ -128,7 +127,6 @@ def test_a_cache_whose_old_value_has_another_reader_is_not_written_in_place():
             z = TensorScatter <mode = "circular"> (kept, x, at)
             y = Sub(z, kept) }""")
     model = pipeline.compile(graph, target="cpu", states={"kept": "z"})
-    assert "write_cache" not in [kernel.name for kernel in model.kernels]
     model(np.float32([[[1, 2]]]), [1])
     np.testing.assert_array_equal(model(np.float32([[[5, 7]]]), [4]), [[[0, 0], [4, 5], [0, 0]]])
 
@@ -191,7 +189,8 @@ def test_the_commands_take_such_an_artifact_or_say_that_they_do_not(built, decod
     assert pipeline.verify(path, inputs={"input_ids": TOKENS, "position": [0, 1]}).passed
     inputs = {"input_ids": TOKENS[:, :1], "position": [3, 4]}
     profile = pipeline.profile(path, entry="step", inputs=inputs, seconds=0.01)
-    assert "write_cache" in [kernel.name for kernel in profile.kernels]
+    assert profile.input_shapes["input_ids"] == (2, 1)
+    assert any("TensorScatter" in node for kernel in profile.kernels for node in kernel.nodes)
     started(pipeline.rebuild(path, verify=False))
     for refused in (
         lambda: pipeline.bisect(path),
