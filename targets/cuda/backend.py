@@ -53,6 +53,7 @@ class CudaBackend:
             functools.partial(candidates, gpu=gpu),
             compensates=gpu.gains_from_compensation,
             has_size_ranges=True,
+            has_blocks=True,
             has_int8=True,
             takes_prologue=takes_prologue,
             unranked=functools.partial(unranked_candidates, gpu=gpu),

@@ -15,6 +15,7 @@ from targets.cuda.kernels.few_rows import few_rows_candidates, has_few_rows
 from targets.cuda.kernels.formulas import formula_candidates
 from targets.cuda.kernels.implicit_gemm import candidate_for, implicit_candidates, problems_of
 from targets.cuda.kernels.matmul import matmul_candidate, matmul_candidates, matmul_problem
+from targets.cuda.kernels.streamed_blocks import streamed_candidates
 from targets.cuda.spec import CudaSpec
 from targets.cuda.tiling.ranking import all_tilings, with_tma
 from targets.ir.conv_task import ConvTask
@@ -64,7 +65,9 @@ def _convolutions(task: ConvTask, gpu: CudaSpec) -> Iterator[Candidate]:
     if found := list(depthwise_candidates(task, gpu)):
         yield from found
         return
-    if has_few_rows(shape):
+    if task.blocks:
+        yield from streamed_candidates(task, gpu)
+    elif has_few_rows(shape):
         yield from few_rows_candidates(task)
     families = [implicit_candidates(task, gpu), direct_candidates(task, gpu)]
     # It reads each input once for all the taps, which counts when no tensor core sets the pace.

@@ -12,7 +12,7 @@ from targets.ir.expressions import Buffer, Expr
 # Each may use those before it.
 _HEADERS = (
     "vectors.h", "overlap.h", "tiles.h", "halo.h", "compensation.h", "multiply.h", "splits.h",
-    "softmax.h", "skipping.h", "bytes.h",
+    "softmax.h", "skipping.h", "bytes.h", "blocks.h",
 )  # fmt: skip
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from tvm import tirx
 
 from targets.cuda.device import call, named, pointer
+from targets.cuda.gemm.block_weights import UnpackingLoader
 from targets.cuda.gemm.bulk_loading import BulkLoader, MappedRows
 from targets.cuda.gemm.finishing import Destination, writer_for
 from targets.cuda.gemm.loading import Loader, SharedTiles, Source, shared_memory
@@ -17,7 +18,7 @@ from targets.cuda.primitives.addressing import as_int32
 from targets.cuda.primitives.dependent_launch import AWAIT_EARLIER_KERNELS
 from targets.cuda.primitives.launch import Launch, launch
 from targets.cuda.spec import CudaSpec
-from targets.cuda.tiling.feeds import Feed
+from targets.cuda.tiling.feeds import BlockFeed, Feed
 from targets.cuda.tiling.gemm import BARRIER_BYTES, COUNTERS, WORKSPACE_FLOATS, Tiling
 from targets.cuda.tiling.patches import Planes
 from targets.ir.expressions import Buffer, Expr
@@ -102,7 +103,8 @@ class Block:
         if isinstance(source, MappedRows):
             self._barriers -= self.tiling.slots * BARRIER_BYTES
             return BulkLoader(source, tiles, self.tiling.slots, self._barriers)
-        return Loader(source, feed, tiles, self.thread, self.tiling.shape.threads, self.gpu)
+        kind = UnpackingLoader if isinstance(feed, BlockFeed) else Loader
+        return kind(source, feed, tiles, self.thread, self.tiling.shape.threads, self.gpu)
 
     def _own_steps(self, depth: Expr) -> tuple[Expr, Expr]:
         """The first, and their number."""

@@ -117,7 +117,7 @@ class Loader:
         self._thread, self._threads = thread, threads
         self._turns = ceil_div(tiles.rows * tiles.chunks, threads)
         if not self.is_async:
-            self._held = registers(self._turns * feed.length, feed.dtype)
+            self._held = registers(self._turns * feed.held_per_chunk, feed.dtype)
         self._described = self._describe_rows()
 
     def _place(self, turn: Expr) -> tuple[Expr, Expr, Expr]:

@@ -7,10 +7,12 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from targets.cuda.gemm.block import Block, blocks, scratch_for
+from targets.cuda.gemm.block_weights import PanelRows, Panels
 from targets.cuda.gemm.bulk_loading import MappedRows, tensor_map
 from targets.cuda.gemm.finishing import Destination
 from targets.cuda.gemm.loading import Source, limit_unless_whole
@@ -19,18 +21,19 @@ from targets.cuda.gemm.patch_loading import GatheredPlanes, Region, filled_halo
 from targets.cuda.gemm.weights import FilterRows, PackedWeights
 from targets.cuda.gemm.zero_points import offset_buffers, padding_byte, with_offsets
 from targets.cuda.instructions import FRAGMENT, GpuInstruction, instructions_for
+from targets.cuda.kernels.streamed_blocks import stream_if_few
 from targets.cuda.primitives.addressing import Pixel, as_int32, channel_width, common_factor
 from targets.cuda.primitives.launch import ONE_LAUNCH
 from targets.cuda.primitives.limits import require_32_bits
 from targets.cuda.primitives.results import Results, conv_results
 from targets.cuda.spec import CudaSpec
-from targets.cuda.tiling.feeds import Feed, chunk_length
+from targets.cuda.tiling.feeds import BlockFeed, Feed, chunk_length
 from targets.cuda.tiling.gemm import Epilogue, Problem, Tiling
 from targets.cuda.tiling.patches import Halo, Patch, Planes
 from targets.cuda.tiling.ranking import ranked_tilings, with_tma
 from targets.cuda.tiling.size_ranges import SizeRange, size_ranges
 from targets.ir.conv_task import ConvShape, ConvTask, KernelOperand, Window
-from targets.ir.dtypes import FP16, INT8
+from targets.ir.dtypes import FP16, FP32, INT8
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.indexing import size_hint, static
 from targets.ir.rounding import ceil_div, round_up
@@ -63,7 +66,7 @@ def implicit_candidates(task: ConvTask, gpu: CudaSpec) -> Iterator[Candidate]:
 
 
 def candidate_for(task: ConvTask, tiling: Tiling, gpu: CudaSpec) -> Candidate:
-    name = f"{_family(task.shape, tiling)} {tiling.name}"
+    name = f"{_family(task, tiling)} {tiling.name}"
     return Candidate(name, functools.partial(_kernel, task, tiling, gpu))
 
 
@@ -74,6 +77,9 @@ def problems_of(task: ConvTask, gpu: CudaSpec) -> tuple[Problem, ...]:
     if patch := _patch_for(shape):
         kinds = [patch] if task.prologue else [None, patch]
     instructions = instructions_for(task.types, gpu, may_compensate=not task.is_exact)
+    if task.blocks and task.types.operand == FP32:
+        # `wgmma` would need a tile's corrections before the tile is unpacked.
+        instructions = tuple(each for each in instructions if not each.is_for_warpgroups)
     return tuple(_problem(task, kind, instructions) for kind in kinds)
 
 
@@ -90,11 +96,12 @@ def takes_prologue(shape: ConvShape) -> bool:
     return is_thin and Planes.under(shape, INT8, FRAGMENT.rows).size <= MAX_QUANTIZED_PATCH_BYTES
 
 
-def _family(shape: ConvShape, tiling: Tiling) -> str:
+def _family(task: ConvTask, tiling: Tiling) -> str:
     if tiling.patch:
         name = "thin_conv" if isinstance(tiling.patch, Planes) else "halo_conv"
     else:
-        name = "gemm" if shape.is_pointwise else "implicit_conv"
+        name = "gemm" if task.shape.is_pointwise else "implicit_conv"
+    name = f"{name}_blocks" if task.blocks else name
     name = f"{name}_tma" if tiling.uses_tma else name
     return f"{name}_split" if tiling.splits > 1 else name
 
@@ -120,7 +127,7 @@ def _problem(
         shape.group_filters,
         channels * shape.taps,
         dataclasses.replace(left, fill=padding_byte(task)),
-        Feed.of_weights(operand),
+        BlockFeed.of(task.layout, operand) if task.blocks else Feed.of_weights(operand),
         _epilogue(with_offsets(task)),
         instructions,
         left_pitch=shape.group_channels * np.dtype(dtype).itemsize,
@@ -166,16 +173,17 @@ def ranges_of(task: ConvTask, tiling: Tiling, gpu: CudaSpec) -> list[SizeRange]:
     return size_ranges(tiling, alike, gpu)
 
 
+def _packed(task: ConvTask, problem: Problem) -> PackedWeights | Panels:
+    if task.blocks:
+        return Panels(task.layout)
+    sizes = task.shape.groups, task.shape.group_filters, problem.depth
+    return PackedWeights(*sizes, task.types.operand, task.source_zero)
+
+
 def _kernel(task: ConvTask, tiling: Tiling, gpu: CudaSpec) -> Kernel:
     shape, ranges = task.shape, ranges_of(task, tiling, gpu)
     pixels, scratch = in_kernel(shape.pixels), scratch_for(*(each.tiling for each in ranges))
-    packed = PackedWeights(
-        shape.groups,
-        shape.group_filters,
-        tiling.problem.depth,
-        task.types.operand,
-        task.source_zero,
-    )
+    packed = _packed(task, tiling.problem)
     extra = [packed.parameter, *([scratch.parameter] if scratch else ())]
 
     def emit_from(position: int, buffers: list[Buffer]) -> None:
@@ -186,17 +194,22 @@ def _kernel(task: ConvTask, tiling: Tiling, gpu: CudaSpec) -> Kernel:
     def emit(buffers: list[Buffer]) -> None:
         for window in () if shape.is_pointwise else shape.windows:
             require_32_bits(in_kernel(window.size), "a convolution's axis")
-        emit_from(0, buffers)
+        tiled = functools.partial(emit_from, 0, buffers)
+        return stream_if_few(task, gpu, buffers, tiled) if task.blocks else tiled()
 
-    def pack(weights: np.ndarray) -> np.ndarray:
-        return packed.pack(_as_matrix(weights, task, tiling.problem))
+    def pack(weights: Any) -> np.ndarray:
+        return packed.pack(weights if task.blocks else _as_matrix(weights, task, tiling.problem))
 
     function = kernel_function(task, emit, extra=extra).with_attr(ONE_LAUNCH, True)
-    return Kernel(_family(shape, tiling), function, pack, scratch)
+    return Kernel(_family(task, tiling), function, pack, scratch)
 
 
 def _emit_launch(
-    task: ConvTask, tiling: Tiling, gpu: CudaSpec, packed: PackedWeights, buffers: list[Buffer]
+    task: ConvTask,
+    tiling: Tiling,
+    gpu: CudaSpec,
+    packed: PackedWeights | Panels,
+    buffers: list[Buffer],
 ) -> None:
     shape, columns = task.shape, tiling.shape.columns
     source, *operands, weights = buffers[: len(task.operands) + 2]
@@ -220,11 +233,13 @@ def _emit_launch(
                 left = _Windows(task, source, rows, group, tiling)
             else:
                 left = MappedRows(left_map, block.row_tile * tiling.shape.rows, tiling.depth)
-        right = (
-            FilterRows(packed, weights, group, first, columns, tiling.depth)
-            if right_map is None
-            else MappedRows(right_map, group * shape.group_filters + first, tiling.depth)
-        )
+        right: Source | MappedRows
+        if isinstance(packed, Panels):
+            right = PanelRows(packed.layout, weights, first)
+        elif right_map is None:
+            right = FilterRows(packed, weights, group, first, columns, tiling.depth)
+        else:
+            right = MappedRows(right_map, group * shape.group_filters + first, tiling.depth)
 
         def results(most: int, slots: int) -> Results:
             count = common_factor(most, shape.group_filters)
@@ -239,10 +254,10 @@ def _emit_launch(
 
 
 def _tensor_maps(
-    task: ConvTask, tiling: Tiling, packed: PackedWeights, source: Buffer, weights: Buffer
+    task: ConvTask, tiling: Tiling, packed: PackedWeights | Panels, source: Buffer, weights: Buffer
 ) -> tuple[Expr | None, Expr | None]:
     """Those of the left and the right matrix, if TMA copies them."""
-    if not tiling.uses_tma:
+    if not tiling.uses_tma or isinstance(packed, Panels):
         return None, None
     shape, placement, tile = task.shape, task.source.placement, tiling.shape
     box = tile.columns, tiling.chunks

@@ -1,14 +1,16 @@
 """How a matrix in memory reaches a tile. The cost model and the loaders both go by this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from targets.cuda.primitives.addressing import CHUNK_BYTES, common_factor
 from targets.cuda.spec import CudaSpec
+from targets.ir.blocks.format import PANEL, WORD, BlockLayout
 from targets.ir.dtypes import BYTE_TYPES, NumberFormat
 from targets.ir.indexing import size_hint
 from targets.ir.matmul_tasks import Matrix
+from targets.ir.rounding import ceil_div
 from targets.ir.terms import Size
 
 
@@ -57,6 +59,11 @@ class Feed:
         return self.dtype in BYTE_TYPES
 
     @property
+    def held_per_chunk(self) -> int:
+        """The elements of `dtype` that a thread keeps while a chunk is on its way."""
+        return self.length
+
+    @property
     def bytes_per_chunk(self) -> int:
         return self.length * np.dtype(self.dtype).itemsize
 
@@ -78,3 +85,33 @@ class Feed:
             return 0
         # The compiler keeps the addresses of narrow loads from step to step.
         return self.bytes_per_chunk // 4 + 2 * (self.length // self.width - 1)
+
+
+@dataclass(frozen=True)
+class BlockFeed(Feed):
+    """Weights in blocks. Neighbouring filters' words are neighbours, so it goes along the rows."""
+
+    layout: BlockLayout = field(kw_only=True)
+
+    @staticmethod
+    def of(layout: BlockLayout, operand: NumberFormat) -> "BlockFeed":
+        run = min(chunk_length(operand), layout.format.codes_per_word)
+        return BlockFeed(WORD, operand, run, run, along_rows=True, layout=layout)
+
+    @property
+    def held_per_chunk(self) -> int:
+        """As `PackedChunk` in blocks.h has it."""
+        return 4 * self.length // self.run
+
+    @property
+    def bytes_per_chunk(self) -> int:
+        panel_bytes = self.layout.panel_words * np.dtype(WORD).itemsize
+        return ceil_div(self.length * panel_bytes, PANEL * self.layout.depth)
+
+    @property
+    def loads_per_chunk(self) -> int:
+        """With the instructions that unpack it, which are about four for each weight."""
+        return 3 * self.length // self.run + 4 * self.length
+
+    def registers_per_chunk(self, gpu: CudaSpec) -> int:
+        return self.held_per_chunk

@@ -83,6 +83,7 @@ def with_tma(tilings: Iterable[Tiling], gpu: CudaSpec) -> Iterator[Tiling]:
     for tiling in tilings:
         problem, other = tiling.problem, replace(tiling, uses_tma=True)
         suits = tiling.instruction.is_for_warpgroups and problem.operand in HALF_FORMATS
+        suits &= problem.right.is_as_stored
         is_large = problem.rows >= MIN_TMA_ROWS and tiling.steps >= MIN_TMA_STEPS
         if suits and is_large and tiling.shape.columns <= MAX_TMA_BOX and other.fits(gpu):
             yield other
