@@ -40,15 +40,21 @@ TARGETS = ("cuda:t4", "cuda:a100", "cuda:h100")
 FAMILIES = frozenset({
     "attention", "attention_skipping", "depthwise", "few_rows", "fused", "gemm", "gemm_split",
     "halo_conv", "implicit_conv", "implicit_conv_split", "matmul", "matmul_split", "thin_conv",
-    "generic", "grouped", "transposed", "dynamic batch", "dynamic sequence",
+    "generic", "grouped", "transposed", "dynamic batch", "dynamic sequence", "gemm_blocks",
+    "streamed_blocks",
 })  # fmt: skip
 # Only where float32 is not on tensor cores.
 FP32_FAMILIES = frozenset({"direct_conv"})
+# No precision changes these, so they are packed only in fp32.
+INT8_FAMILIES = frozenset({
+    "int8_depthwise", "int8_few_rows", "int8_gemm", "int8_halo_conv", "int8_implicit_conv",
+    "int8_implicit_conv_split", "int8_thin_conv",
+})  # fmt: skip
 TMA_FAMILIES = frozenset({"gemm_tma", "halo_conv_tma", "implicit_conv_tma"})
 # Weights in bfloat16 do not shrink, so by default only these networks are packed in it.
 SMALL_NETWORKS = (
     "super-resolution", "mobilenet-v2", "dynamic-convolutions", "dynamic-encoder",
-    "dynamic-decoder", "long-sums", "generation",
+    "dynamic-decoder", "long-sums", "generation", "block-layers",
 )  # fmt: skip
 
 
@@ -57,6 +63,8 @@ def is_packed(network: str, variant: Variant) -> bool:
     target, precision = variant
     if target.endswith(TMA_SUFFIX):
         return precision == "fp16" and ("batch" in network or network == "super-resolution")
+    if network == "int8-layers":
+        return precision == "fp32"
     return precision != "bf16" or network in SMALL_NETWORKS
 
 
@@ -66,6 +74,7 @@ def uncovered(builds: Sequence[Build]) -> list[str]:
         gpu = cuda_target(build.target.partition(":")[2] or None)
         is_plain = build.precision == "fp32" and not gpu.gains_from_compensation
         needed = FAMILIES | FP32_FAMILIES if is_plain else FAMILIES
+        needed |= INT8_FAMILIES if build.precision == "fp32" else set()
         needed = TMA_FAMILIES if gpu.prefers_tma else needed
         key = build.target, build.precision
         missing[key] = missing.get(key, needed).difference(build.families)

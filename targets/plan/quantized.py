@@ -30,11 +30,15 @@ def bytes_of(source: relax.Expr, makers: Makers) -> tuple[relax.Expr, int]:
         return source, 0
     if formula := makers.get(source):
         match formula.body:
-            case Binary(op=Op.SUBTRACT, left=Cast(value=Element() as read), right=zero):
+            # TVM writes the subtraction of a negative number as an addition.
+            case Binary(
+                op=Op.SUBTRACT | Op.ADD as op, left=Cast(value=Element() as read), right=zero
+            ):
                 number = zero.value if isinstance(zero, Cast) else zero
                 is_in_place = read.dtype in BYTE_TYPES and read.index == own_axes(formula.shape)
                 if is_in_place and isinstance(number, Constant):
-                    return formula.inputs[read.source], int(number.number)
+                    sign = 1 if op is Op.SUBTRACT else -1
+                    return formula.inputs[read.source], sign * int(number.number)
     raise Declined("its weights have 8 bits, but its input does not")
 
 

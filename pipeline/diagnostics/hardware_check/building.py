@@ -20,7 +20,7 @@ from pipeline.compiling.single import compile
 from pipeline.diagnostics.hardware_check import palette
 from pipeline.diagnostics.hardware_check.contents import DECODER, INDEX, Build, sample_member
 from pipeline.diagnostics.hardware_check.generation import network as decoder
-from pipeline.diagnostics.hardware_check.plain_networks import PLAIN_NETWORKS
+from pipeline.diagnostics.hardware_check.plain_networks import PLAIN_NETWORKS, QUANTIZED_NETWORKS
 from pipeline.errors import UsageError
 from pipeline.progress import Progress
 from pipeline.runtime.format.artifact import Artifact, write_artifact
@@ -59,7 +59,7 @@ def default_networks(with_large_batches: bool = True) -> list[str]:
     from pipeline.diagnostics.hardware_check.networks import NETWORKS
 
     names = [name for name, each in NETWORKS.items() if with_large_batches or not each.batch]
-    return [*names, DECODER]
+    return [*names, *QUANTIZED_NETWORKS, DECODER]
 
 
 def check_networks(names: Sequence[str]) -> None:
@@ -208,7 +208,7 @@ def _families(model: Model, graph: onnx.GraphProto) -> Iterator[str]:
     for kernel in model.kernels:
         family = "generic" if kernel.origin == "generic" else re.sub(r"_\d+$", "", kernel.name)
         yield family
-        if family in ("generic", "fused", "depthwise"):
+        if family in ("generic", "fused", "depthwise", "int8_depthwise"):
             continue
         for node in (nodes[name] for name in kernel.nodes if name in nodes):
             if node.op_type == "ConvTranspose":

@@ -10,6 +10,11 @@ import onnx
 from pipeline.diagnostics.demo.tour import EMBEDDED_MODEL
 from pipeline.diagnostics.hardware_check.contents import DECODER, INDICES
 from pipeline.diagnostics.hardware_check.generation.network import tiny_decoder
+from pipeline.diagnostics.hardware_check.quantized_networks import (
+    BLOCK_ROWS,
+    block_layers,
+    int8_layers,
+)
 
 _MIXED_LAYERS = """
 <ir_version: 10, opset_import: ["" : 20]>
@@ -69,6 +74,11 @@ def _with_weights(text: str, shapes: Mapping[str, tuple[int, ...]]) -> onnx.Mode
     return model
 
 
+# They are checked whether PyTorch is installed or not.
+QUANTIZED_NETWORKS = {
+    "int8-layers": PlainNetwork(int8_layers),
+    "block-layers": PlainNetwork(block_layers, tuple({"rows": rows} for rows in BLOCK_ROWS)),
+}
 PLAIN_NETWORKS = {
     "demo": PlainNetwork(lambda: onnx.load(EMBEDDED_MODEL)),
     "mixed-layers": PlainNetwork(lambda: _with_weights(_MIXED_LAYERS, _WEIGHTS)),
@@ -77,5 +87,6 @@ PLAIN_NETWORKS = {
         tuple({"sequence": length} for length in (9, 40, 23)),
         {INDICES: 64},
     ),
+    **QUANTIZED_NETWORKS,
     DECODER: PlainNetwork(tiny_decoder),
 }

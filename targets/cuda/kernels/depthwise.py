@@ -137,7 +137,7 @@ def _kernel(task: ConvTask, share: _Share, gpu: CudaSpec) -> Kernel:
 
     extra = [Parameter(dtype, (shape.filters * shape.group_channels * shape.taps,))]
     function = kernel_function(task, emit, extra=extra).with_attr(ONE_LAUNCH, True)
-    return Kernel("depthwise", function, pack)
+    return Kernel("int8_depthwise" if task.types.operand == INT8 else "depthwise", function, pack)
 
 
 def _load(task: ConvTask, count: int, zero: int = 0) -> str:

@@ -109,4 +109,6 @@ def _kernel(task: ConvTask, team: int) -> Kernel:
         return np.pad(matrix, [(0, 0), (0, pitch - shape.channels)]).ravel()
 
     extra = [Parameter(dtype, (in_int8.start + shape.filters * pitch,))]
-    return Kernel("few_rows", kernel_function(task, emit, extra=extra), pack)
+    return Kernel(
+        "int8_few_rows" if is_int8 else "few_rows", kernel_function(task, emit, extra=extra), pack
+    )

@@ -102,6 +102,7 @@ def _family(task: ConvTask, tiling: Tiling) -> str:
     else:
         name = "gemm" if task.shape.is_pointwise else "implicit_conv"
     name = f"{name}_blocks" if task.blocks else name
+    name = f"int8_{name}" if task.types.operand == INT8 else name
     name = f"{name}_tma" if tiling.uses_tma else name
     return f"{name}_split" if tiling.splits > 1 else name
 
@@ -198,7 +199,9 @@ def _kernel(task: ConvTask, tiling: Tiling, gpu: CudaSpec) -> Kernel:
         return stream_if_few(task, gpu, buffers, tiled) if task.blocks else tiled()
 
     def pack(weights: Any) -> np.ndarray:
-        return packed.pack(weights if task.blocks else _as_matrix(weights, task, tiling.problem))
+        if isinstance(packed, Panels):
+            return packed.pack(weights)
+        return packed.pack(_as_matrix(weights, task, tiling.problem))
 
     function = kernel_function(task, emit, extra=extra).with_attr(ONE_LAUNCH, True)
     return Kernel(_family(task, tiling), function, pack, scratch)

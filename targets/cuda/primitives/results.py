@@ -8,6 +8,7 @@ from tvm.tirx.script import builder as T
 
 from targets.cuda.device import call, named, pointer, registers
 from targets.cuda.primitives.addressing import Pixel, channel_width
+from targets.cuda.primitives.conversions import with_cheap_conversions
 from targets.ir.conv_task import ConvTask, KernelOperand
 from targets.ir.dtypes import BYTE_TYPES, FP32, HALF_FORMATS
 from targets.ir.expressions import Buffer, Expr
@@ -51,7 +52,7 @@ class Results:
         self, epilogue: Value, operands: Sequence[Access], result: Access, count: int, slots: int
     ) -> None:
         self.count, self.slots = count, slots
-        self._epilogue, self._result = epilogue, result
+        self._epilogue, self._result = with_cheap_conversions(epilogue), result
         self._operands = [(each, registers(slots * count, each.dtype)) for each in operands]
 
     def fetch(

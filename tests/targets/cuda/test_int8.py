@@ -44,9 +44,10 @@ def test_padding_adds_nothing_to_the_sums(target, instruction, dtype, zero, chan
     model, inputs = convolution(dtype, zero, channels, 20)
     compiled = compile_with_instruction(model, target, instruction, **tiling)
     assert_close(compiled.run(inputs), run_onnxruntime(model, inputs))
+    assert [kind.startswith("int8_") for kind in kinds(compiled)] == [True]
 
 
-def test_a_quantized_network_takes_one_launch_a_layer():
+def test_a_quantized_network_takes_one_launch_a_layer(tmp_path):
     """The first layer quantizes the input, and the second adds a residual. Scales are powers of 2."""
     model = parse_model(
         """g (float[1,3,9,10] x) => (y) {
@@ -67,9 +68,14 @@ def test_a_quantized_network_takes_one_launch_a_layer():
         bias=steps("int8", 32).astype("f") / 64,
     )  # fmt: skip
     inputs = {"x": 3 * RNG.standard_normal((1, 3, 9, 10), "f")}
-    compiled = pipeline.compile(model, target="cuda:sm_80", device=DEVICE, verify=False)
+    compiled = pipeline.compile(
+        model, target="cuda:sm_80", device=DEVICE, verify=False, emit=tmp_path
+    )
     assert_close(compiled.run(inputs), run_onnxruntime(model, inputs), fraction=0)
-    assert kinds(compiled) == ["depthwise", "few_rows", "fused", "gemm", "thin_conv"]
+    layers = ("depthwise", "few_rows", "gemm", "thin_conv")
+    assert kinds(compiled) == ["fused", *(f"int8_{name}" for name in layers)]
+    # Only the quantizing of the input rounds by a conversion, which is slow.
+    assert (tmp_path / "5-kernels.cu").read_text().count("nearbyintf(") == 1
     kernels = pipeline.profile(compiled, device="emulator").kernels
     assert (
         sum(k.integer_tensor_core_flops >= k.flops_needed for k in kernels if k.flops_needed) == 2

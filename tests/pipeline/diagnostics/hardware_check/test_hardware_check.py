@@ -98,7 +98,9 @@ def test_it_says_that_it_needs_a_gpu(pack, tmp_path):
 
 def test_coverage_and_the_choice_of_builds(scripts, pack):
     fp32, fp16 = scripts.contents.read_builds(zipfile.ZipFile(pack))
-    whole = dataclasses.replace(fp16, families=[*scripts.packer.FAMILIES])
+    whole = dataclasses.replace(
+        fp16, families=[*scripts.packer.FAMILIES, *scripts.packer.INT8_FAMILIES]
+    )
     assert scripts.packer.uncovered([fp16, whole]) == []
     assert scripts.packer.uncovered([dataclasses.replace(whole, precision="fp32"), whole]) == [
         "cuda:t4 in fp32 lacks direct_conv"
