@@ -68,7 +68,7 @@ class InnerValues:
         return {name: found[name] for name in names}
 
     def _built(self, names: Sequence[str]) -> tuple[Runner, list[str]]:
-        self._progress("building again, to see the values behind a choice")
+        self._progress("building again, to see the values inside the model")
         graph = self._graph.with_graph(with_outputs(self._graph.model, names))
         built = built_like(self._manifest, graph, self._definitions, self._options.choice.threads)
         return Runner(built, self._options), [spec.name for spec in built.manifest.outputs]

@@ -23,6 +23,7 @@ from pipeline.verification.judging.comparison import (
     scale_of,
 )
 from pipeline.verification.judging.perturbation import Nudged
+from pipeline.verification.judging.quantized_layers import differs_only_by_steps, layer_inputs
 from pipeline.verification.judging.rounding import (
     AMOUNTS,
     allow_for_steps,
@@ -134,6 +135,9 @@ class Judge:
             if applies and case.failed:
                 with contextlib.suppress(ReferenceFailure):  # Then nothing is allowed for.
                     allow(case)
+        if may_widen and not all(output.passed and output.conclusive for output in case.outputs):
+            with contextlib.suppress(ReferenceFailure):
+                self._follow_our_steps(case)
         self._has_compared = True
         return tuple(case.outputs)
 
@@ -191,6 +195,31 @@ class Judge:
             case.outputs[i] = allow_for_steps(
                 case.outputs[i], case.ours[i], case.expected[i], plain[i], runs, self._tolerance
             )
+
+    def _follow_our_steps(self, case: _Case) -> None:
+        """Passes the outputs of a quantized model if each piece between two layers is right."""
+        cuts = layer_inputs(self._graph.model)
+        if not cuts or self._engine or self._uses_random:
+            return
+        if (inner := self._look_inside([*dict.fromkeys(cuts + self._names)], case.inputs)) is None:
+            return
+        # The build that shows its inner tensors must be as good as the same one.
+        pairs = zip(self._names, case.ours, strict=True)
+        if not all(compare_output(n, x, inner[n], self._tolerance).passed for n, x in pairs):
+            return
+        given, fraction = {name: inner[name] for name in cuts}, self._tolerance.fraction
+        pieces = self._graph.with_graph(cut_at(self._graph.model, given))
+        reference = Nudged(pieces, self._definitions, nudge_rounding)
+        amount = max(fraction / FLOAT32_FRACTION, 1)
+        plain, *nudged = (reference.run(case.inputs | given, x * amount) for x in (0, 1, -1))
+        for i, ours in enumerate([*case.ours, *given.values()]):
+            if not differs_only_by_steps(ours, plain[i], [run[i] for run in nudged], fraction):
+                return
+        note = f"the model is quantized, so it was compared in pieces, cut at {len(cuts)} layers"
+        for i, ours in enumerate(case.ours):
+            floor = _SPREAD_MARGIN * self._spread([run[i] for run in nudged], plain[i])
+            judged = self._compared(i, ours, plain[i], floor)
+            case.outputs[i] = dataclasses.replace(judged, note=judged.note or note)
 
     def _allow_for_direct_ties(self, case: _Case) -> None:
         graph = self._graph.model.graph

@@ -54,6 +54,31 @@ def test_a_quantized_model_may_step_at_random_but_not_drift(quantized, status_wi
     assert status_with(quantized, change) == status
 
 
+def test_a_deep_quantized_model_is_compared_in_pieces(monkeypatch):
+    """Its layers amplify a step, so that its outputs alone show nothing."""
+    layers = "".join(
+        f"m{i} = MatMul(x{i}, w)  t{i} = Tanh(m{i})  q{i} = QuantizeLinear(t{i}, s, z)"
+        f"  x{i + 1} = DequantizeLinear(q{i}, s, z)  "
+        for i in range(12)
+    )
+    text = f"g (float[2048,64] x0) => (x12) <float s = {{0.008}}, int8 z = {{0}}> {{ {layers} }}"
+    weights = np.random.default_rng(0).normal(0, 0.5, (64, 64)).astype("f")
+    compiled = pipeline.compile(parse_model(text, w=weights), target="cpu")
+    assert compiled.verification.passed and "in pieces" in compiled.verification.outputs[0].note
+    run = CpuExecutor.run
+
+    def with_a_wrong_layer(*arguments):
+        y, *inner = run(*arguments)
+        return [
+            y,
+            *(x if i != 5 else (x * 0.99).round().astype(x.dtype) for i, x in enumerate(inner)),
+        ]
+
+    monkeypatch.setattr(CpuExecutor, "run", with_a_wrong_layer)
+    with pytest.warns(UserWarning):
+        assert pipeline.verify(compiled).status == "inconclusive"
+
+
 def test_a_saturated_sigmoid_is_judged_by_its_input(status_with):
     model = parse_model(
         """g (float[4,64] x) => (y) <float bias = {-18}> {
