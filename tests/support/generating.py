@@ -11,7 +11,7 @@ from pipeline.loading import model_from
 from pipeline.runtime.format.processing import Processing
 from pipeline.runtime.model import artifact_of
 
-TEMPLATE = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}{{ '<s>bot:' if add_generation_prompt }}"
+TEMPLATE = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}{{ '<s>assistant:' if add_generation_prompt }}"
 
 
 def byte_tokenizer():

@@ -87,7 +87,7 @@ def test_a_dropped_model_is_freed_at_once_and_its_stream_goes_on():
 
 
 def test_text_is_a_user_s_message_unless_it_is_raw_or_rendered_already():
-    model, rendered = chat_model(), "<s>user:Hi</s><s>bot:"
+    model, rendered = chat_model(), "<s>user:Hi</s><s>assistant:"
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
     for prompt in ("Hi", [{"role": "user", "content": "Hi"}], parts, rendered):
         assert model.generate(prompt, max_new_tokens=3).tokens == greedy(
