@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar, assert_never
 
-from targets.cpu.kernels.attention.cached import cached_attention_kernel
-from targets.cpu.kernels.attention.whole_rows import attention_kernel, attention_plans
+from targets.cpu.kernels.attention.kernels import attention_kernel, cached_attention_kernel
+from targets.cpu.kernels.attention.plans import attention_plans
 from targets.cpu.kernels.blocks.kernel import block_kernel
 from targets.cpu.kernels.blocks.plans import block_plans
 from targets.cpu.kernels.depthwise import depthwise_kernel, depthwise_plans, is_depthwise

@@ -1,6 +1,6 @@
 """Matrices in flat buffers, and the packed panels that the micro-kernel multiplies them by."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -13,7 +13,7 @@ from targets.cpu.primitives.microkernel import (
     RegisterTile,
     multiply_tile,
 )
-from targets.cpu.primitives.vectors import Vectors
+from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, prefetch
 from targets.ir.expressions import Buffer, Expr, in_kernel, type_of
 from targets.ir.indexing import MAX_ELEMENTS, product, size_hint
 from targets.ir.matmul_tasks import AttentionTask, MatmulTask, Matrix
@@ -53,6 +53,11 @@ class Block:
         value = vectors.load(self.buffer, self.at(row, column))
         kind = type_of(vectors.constant(0))
         return value if type_of(value) == kind else tirx.Cast(kind, value)
+
+    def prefetch(self, row: Expr, first: Expr, count: int) -> None:
+        """Ask for these columns of a dense row, which need not exist."""
+        for column in range(0, count, CACHE_LINE_FLOATS * 32 // self.buffer.dtype.bits):
+            prefetch(self.buffer, self.at(row, first + column))
 
     @property
     def transposed(self) -> "Block":
@@ -166,11 +171,17 @@ class Panels:
         panel: Block,
         result: Block,
         kept: Sequence[Expr] = (),
+        each_row: Callable[[Expr], None] = lambda _: None,
     ) -> None:
-        """`kept` has a factor for each vector of columns, for what the result held before."""
+        """`kept` has a factor for each vector of columns, for what the result held before.
+
+        `each_row` may add prefetches.
+        """
         tile, lanes = self.tile, self.vectors.lanes
         with T.serial(ceil_div(rows, tile.rows)) as block:
             first = block * tile.rows
+            for row in range(tile.rows):
+                each_row(first + row)
             starts = [let(left.at(smaller(first + row, rows - 1), 0)) for row in range(tile.rows)]
 
             def input_at(row: int, _run: Expr, step: Expr) -> Expr:

@@ -2,6 +2,7 @@
 
 The lanes go along a head's features. The heads of a group take each key together. A head's keys are
 split among jobs, so that few heads still fill the threads, and the parts are joined at the end.
+Keys and values are read in turns, so each is prefetched while the other is multiplied.
 """
 
 import math
@@ -14,7 +15,7 @@ from targets.cpu.kernels.attention.online import reciprocal_of, shift_for
 from targets.cpu.primitives.evaluation import VectorEvaluator, can_vectorize
 from targets.cpu.primitives.jobs import MIN_PARALLEL_WORK, jobs
 from targets.cpu.primitives.panels import Block
-from targets.cpu.primitives.vectors import Vectors, prefetch
+from targets.cpu.primitives.vectors import Vectors
 from targets.cpu.spec import CpuSpec
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.indexing import static, volume
@@ -31,7 +32,6 @@ KEYS_IN_A_BLOCK = 64
 # Keys are split until there are this many jobs.
 WANTED_JOBS = 64
 MOST_HEADS_AT_ONCE = 4
-CACHE_LINE_BYTES = 64
 
 
 class FewQueries:
@@ -118,14 +118,14 @@ class FewQueries:
     ) -> None:
         """A vector of keys at a time, of which the last key stands for any beyond it."""
         vectors, lanes = self._features, self._features.lanes
-        together = largest_divisor(lanes, self._room)
+        together = largest_divisor(lanes, self._room - 1)  # LLVM unrolls it, and would spill.
         unfolded = [vectors.allocate(lanes) for _ in queries]
         with loop(ceil_div(count, lanes)) as lot:
             with loop(lanes // together) as turn:
                 first = lot * lanes + turn * together
                 own = [let(smaller(first + i, count - 1)) for i in range(together)]
                 for key in own:
-                    _prefetch_row(wanted_next, key, 0, self._width)
+                    wanted_next.prefetch(key, 0, self._width)
                 sums = self._products(
                     (len(queries), together),
                     self._depth // lanes,
@@ -210,7 +210,7 @@ class FewQueries:
 
             def weight(head: int, key: Expr) -> Expr:
                 if head == 0:
-                    _prefetch_row(wanted_next, key, first, together * lanes)
+                    wanted_next.prefetch(key, first, together * lanes)
                 return vectors.splat(weights.buffer[weights.at(head, key)])
 
             sums = self._products(
@@ -252,9 +252,3 @@ class FewQueries:
                 factor = features.splat(parts.buffer[parts.at(split, self._largest_at)])
                 value.set(factor * parts.floats(features, split, column) + value.get())
             features.store(result.buffer, result.at(0, column), value.get() * share)
-
-
-def _prefetch_row(matrix: Block, row: Expr, first: Expr, count: int) -> None:
-    """Keys and values are read in turns, so each is asked for while the other is multiplied."""
-    for column in range(0, count, CACHE_LINE_BYTES * 8 // matrix.buffer.dtype.bits):
-        prefetch(matrix.buffer, matrix.at(row, first + column))

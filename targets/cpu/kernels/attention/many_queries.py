@@ -1,9 +1,10 @@
-"""Attention for a prompt: a panel of queries, one in each lane, takes the keys a block at a time.
+"""Attention for many queries: a panel of them, one in each lane, takes the keys a block at a time.
 
 A panel's queries are those of a whole group of heads at a few positions. So it sees a narrow range
 of the keys, and reads them once for the group.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,39 +14,52 @@ from tvm.tirx.script import builder as T
 
 from targets.cpu.instructions import instruction_for
 from targets.cpu.kernels.attention.online import reciprocal_of, shift_for
+from targets.cpu.kernels.attention.plans import AttentionPlan
 from targets.cpu.primitives.evaluation import VectorEvaluator
 from targets.cpu.primitives.jobs import jobs
-from targets.cpu.primitives.microkernel import RegisterTile
 from targets.cpu.primitives.panels import Block, Panels
 from targets.cpu.primitives.vectors import Vectors
 from targets.cpu.spec import CpuSpec
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.indexing import static, volume
 from targets.ir.matmul_tasks import AttentionTask, Matrix
-from targets.ir.rounding import ceil_div
-from targets.ir.terms import Axis, Placeholder, axes_of
+from targets.ir.rounding import ceil_div, round_up
+from targets.ir.terms import Axis, Placeholder, axes_of, constant
 from targets.ir.traversal import substituted
 from targets.tir.arithmetic import Cell, at_least
 from targets.tir.attention import in_group, key_range
 from targets.tir.evaluation import Evaluator, as_index, can_vectorize
-from targets.tir.loops import either, let, loop, positions, unravel_index
+from targets.tir.loops import either, let, loop, positions, unravel_index, when
 from targets.tir.scalars import all_of, clamp, smaller
 
 # A block's values and weights stay in the first-level cache, beside the panel's sums.
 KEYS_IN_A_BLOCK = 64
+KEYS_AT_ONCE = 4
 
 
-def panel_tile(cpu: CpuSpec) -> RegisterTile:
-    """Its rows divide the usual widths of a head."""
-    return next(tile for tile in (RegisterTile(8, 3), RegisterTile(4, 3)) if tile.fits(cpu))
+def takes_keys_in_blocks(task: AttentionTask) -> bool:
+    """Whether the weights are the softmax itself, and the heads are dense rows of fixed sizes."""
+    matrices = task.queries, task.keys.transposed, task.values, task.result
+    is_fixed = isinstance(task.depth, int) and isinstance(task.width, int)
+    is_dense = all(matrix.column_stride == 1 for matrix in matrices)
+    return is_fixed and is_dense and task.weight is task.probability and not masks_rows(task)
+
+
+def masks_rows(task: AttentionTask) -> bool:
+    """Whether a key's bias or mask differs between the rows of a panel."""
+    masks = substituted(task.score, {task.logit: constant(0, task.logit.dtype)})
+    return not axes_of(masks).isdisjoint({task.query, task.group})
 
 
 class ManyQueries:
     """A row is a query of one of a group's heads. Lanes beyond the last row repeat it."""
 
-    def __init__(self, task: AttentionTask, cpu: CpuSpec, buffers: list[Buffer]) -> None:
+    def __init__(
+        self, task: AttentionTask, plan: AttentionPlan, cpu: CpuSpec, buffers: list[Buffer]
+    ) -> None:
+        self._gathers, self._block = plan.gathers, round_up(KEYS_IN_A_BLOCK, plan.tile.rows)
         self._task, self._root = task, VectorEvaluator(buffers, cpu.lanes)
-        self._panels = Panels(panel_tile(cpu), instruction_for(task.types, cpu))
+        self._panels = Panels(plan.tile, instruction_for(task.types, cpu))
         self._vectors = self._panels.vectors
         self._columns = range(0, self._panels.width, cpu.lanes)
         self._depth, self._width = static(task.depth), static(task.width)
@@ -68,7 +82,7 @@ class ManyQueries:
 
     def _emit_panel(self) -> None:
         task, panels, vectors = self._task, self._panels, self._vectors
-        queries, scores, sums = map(panels.new, (self._depth, KEYS_IN_A_BLOCK, self._width))
+        queries, scores, sums = map(panels.new, (self._depth, self._block, self._width))
         self._pack_queries(queries)
         with self._each_vector(sums, self._width) as (_, places):
             for at in places.values():
@@ -80,19 +94,32 @@ class ManyQueries:
         all_keys, all_values = (
             Block.of(x, self._head) for x in (task.keys.transposed, task.values)
         )
-        staging = T.alloc_buffer((KEYS_IN_A_BLOCK * max(self._depth, self._width),))
-        with loop(ceil_div(end - start, KEYS_IN_A_BLOCK)) as block:
-            first = let(start + block * KEYS_IN_A_BLOCK)
-            count = let(smaller(end - first, KEYS_IN_A_BLOCK))
+        staging = T.alloc_buffer((self._block * max(self._depth, self._width),))
+        with loop(ceil_div(end - start, self._block)) as block:
+            first = let(start + block * self._block)
+            count = let(smaller(end - first, self._block))
             keys = self._dense(all_keys.moved(first), count, self._depth, staging)
-            panels.multiply(keys, count, self._depth, queries, scores)
+
+            def prefetch(key: Expr) -> None:
+                all_values.prefetch(first + key, 0, self._width)
+                all_keys.prefetch(first + self._block + key, 0, self._depth)
+
+            panels.multiply(keys, count, self._depth, queries, scores, each_row=prefetch)
             before = {column: vectors.materialize(x.get()) for column, x in largest.items()}
             is_plain = all_of(first >= last_first, first + count <= least_end)
             self._score(scores, first, count, largest, True if task.visible is None else is_plain)
             factors = self._weigh(scores, count, before, largest, totals)
             values = self._dense(all_values.moved(first), count, self._width, staging)
             panels.multiply(values.transposed, self._width, count, scores, sums, factors)
-        self._write(sums, {c: reciprocal_of(x.get(), vectors) for c, x in totals.items()})
+        self._write(sums, {c: self._share(x.get(), end - start) for c, x in totals.items()})
+
+    def _share(self, total: Expr, keys: Expr) -> Expr:
+        """Outside a cache, a query whose keys are all hidden gets the NaN that a softmax gives."""
+        vectors = self._vectors
+        if self._task.visible:
+            return reciprocal_of(total, vectors)
+        divisor = tirx.Select(keys > 0, total, vectors.constant(1))
+        return vectors.materialize(tirx.Div(vectors.constant(1), divisor))
 
     @contextmanager
     def _each_vector(self, panel: Block, rows: Expr) -> Iterator[tuple[Expr, dict[int, Expr]]]:
@@ -124,6 +151,10 @@ class ManyQueries:
         with self._each_vector(sums, self._width) as (_, places):
             for column, at in places.items():
                 vectors.store(sums.buffer, at, vectors.load(sums.buffer, at) * shares[column])
+        if (is_blank := self._task.is_blank) is not None:
+            with loop(self._panels.width) as lane, when(self._at(lane).value(is_blank)):
+                with loop(self._width) as row:
+                    T.buffer_store(sums.buffer, tirx.const(0, "float32"), [sums.at(row, lane)])
         with loop(self._panels.tile.vectors) as v:
             rows = [self._row_of(self._task.result, v * lanes + i) for i in range(lanes)]
             with loop(self._width // lanes) as square:
@@ -153,7 +184,7 @@ class ManyQueries:
     def _dense(self, source: Block, rows: Expr, columns: int, spare: Buffer) -> Block:
         """Rows of float32, side by side. Rows that lie far apart would evict each other."""
         is_dense = isinstance(source.row_stride, int) and source.row_stride == columns
-        if is_dense and str(source.buffer.dtype) == "float32":
+        if (is_dense or not self._gathers) and str(source.buffer.dtype) == "float32":
             return source
         target, vectors = (
             Block(spare, 0, columns, 1),
@@ -169,7 +200,7 @@ class ManyQueries:
     ) -> None:
         """Turn logits into scores. Unless it `is_plain`, some rows do not see some of the keys."""
         task, vectors = self._task, self._vectors
-        is_simple = axes_of(task.score).isdisjoint({task.query, task.group})
+        is_simple = not masks_rows(task)
         if not is_simple:
             self._score_each_row(panel, first, count)
 
@@ -243,9 +274,21 @@ class ManyQueries:
         for column, total in totals.items():
             factors.append(vectors.materialize(vectors.small_exp(before[column] - shifts[column])))
             total.set(total.get() * factors[-1])
-        with self._each_vector(panel, count) as (_, places):
-            for column, at in places.items():
-                power = vectors.small_exp(vectors.load(panel.buffer, at) - shifts[column])
-                vectors.store(panel.buffer, at, power := vectors.materialize(power))
-                totals[column].set(totals[column].get() + power)
+        # A power is a long chain of instructions, so several keys' are interleaved.
+        lanes, keys = vectors.lanes, range(KEYS_AT_ONCE)
+        with self._each_vector(panel.moved(count), -count % KEYS_AT_ONCE) as (_, places):
+            for at in places.values():
+                vectors.store(panel.buffer, at, vectors.constant(-math.inf))
+        wide = Vectors(KEYS_AT_ONCE * lanes)
+        for column, total in totals.items():
+            with loop(ceil_div(count, KEYS_AT_ONCE)) as lot:
+                own = [panel.at(lot * KEYS_AT_ONCE + key, column) for key in keys]
+                scores = [vectors.load(panel.buffer, at) - shifts[column] for at in own]
+                powers = wide.materialize(
+                    wide.small_exp(tirx.Shuffle(scores, [*range(wide.lanes)]))
+                )
+                parts = [tirx.Shuffle([powers], [*range(k * lanes, (k + 1) * lanes)]) for k in keys]
+                for at, part in zip(own, parts, strict=True):
+                    vectors.store(panel.buffer, at, part)
+                total.set(total.get() + functools.reduce(tirx.Add, parts))
         return factors

@@ -1,20 +1,16 @@
 """Attention in which a panel of queries has all its scores in memory, for any function of them."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.cpu.instructions import instruction_for
+from targets.cpu.kernels.attention.plans import AttentionPlan
 from targets.cpu.primitives.evaluation import VectorEvaluator
 from targets.cpu.primitives.jobs import jobs
-from targets.cpu.primitives.microkernel import (
-    RegisterTile,
-    ranked_tiles,
-)
-from targets.cpu.primitives.panels import Block, Panels, loop_extents, planned
+from targets.cpu.primitives.panels import Block, Panels, loop_extents
 from targets.cpu.spec import CpuSpec
 from targets.ir.dtypes import INDEX
 from targets.ir.expressions import Buffer, Expr, in_kernel
@@ -29,34 +25,8 @@ from targets.tir.kernels import Kernel
 from targets.tir.loops import kernel_function, let, positions, unravel_index, when
 from targets.tir.scalars import smaller
 
-# Up to this many keys stay in cache wherever they lie, and copying them only costs time.
-MOST_KEYS_LEFT_IN_PLACE = 256
 
-
-@dataclass(frozen=True)
-class AttentionPlan:
-    """With `gathers`, each job first copies its head's keys and values side by side."""
-
-    tile: RegisterTile
-    gathers: bool
-
-    def __str__(self) -> str:
-        return f"attention {self.tile}" + (" gathered" if self.gathers else "")
-
-
-def attention_plans(task: AttentionTask, cpu: CpuSpec) -> Iterator[AttentionPlan]:
-    """The rule's plan, and then its neighbours."""
-    if task.query.extent == 1:  # It would use one lane. Formulas put the depth in the lanes.
-        return
-    keys = task.key.extent
-    gathers = not isinstance(keys, int) or keys > MOST_KEYS_LEFT_IN_PLACE
-    for tile in ranked_tiles(
-        cpu, instruction_for(task.types, cpu), planned(keys), planned(task.query.extent)
-    ):
-        yield from (AttentionPlan(tile, gathers), AttentionPlan(tile, not gathers))
-
-
-def attention_kernel(task: AttentionTask, plan: AttentionPlan, cpu: CpuSpec) -> Kernel:
+def whole_rows_kernel(task: AttentionTask, plan: AttentionPlan, cpu: CpuSpec) -> Kernel:
     """Everything is transposed, with a query in each lane. So the softmax never crosses lanes."""
     panels = Panels(plan.tile, instruction_for(task.types, cpu))
     gathered = panels.gathered if plan.gathers else lambda source, *_: source

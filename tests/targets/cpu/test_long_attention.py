@@ -1,0 +1,23 @@
+import numpy as np
+
+from tests.support import oracle
+from tests.support.kernels import kinds
+
+
+def test_many_keys_are_taken_in_blocks():
+    """One row has all its keys hidden, and so gets NaN. Another's result is cleared."""
+    mask = np.zeros((2, 1, 1, 301))
+    mask[0, ..., :70], mask[1] = -np.inf, -np.inf
+    model = oracle.check(
+        "cpu",
+        """g (float[2,29,2,20] q, float[2,301,2,20] k, float[2,1,1,301] mask, bool[2,1,29,1] blank)
+             => (y) <float zero = {0}> {
+            a = Transpose <perm = [0,2,1,3]> (q)
+            b = Transpose <perm = [0,2,3,1]> (k)
+            c = Transpose <perm = [0,2,1,3]> (k)
+            logits = MatMul(a, b)  scores = Add(logits, mask)  shares = Softmax(scores)
+            weighed = MatMul(shares, c)
+            y = Where(blank, zero, weighed) }""",
+        {"mask": mask, "blank": np.arange(58).reshape(2, 1, 29, 1) % 5 == 0},
+    )
+    assert kinds(model) == ["attention"]
