@@ -153,8 +153,8 @@ class ManyQueries:
                 vectors.store(sums.buffer, at, vectors.load(sums.buffer, at) * shares[column])
         if (is_blank := self._task.is_blank) is not None:
             with loop(self._panels.width) as lane, when(self._at(lane).value(is_blank)):
-                with loop(self._width) as row:
-                    T.buffer_store(sums.buffer, tirx.const(0, "float32"), [sums.at(row, lane)])
+                with loop(self._width) as cleared:
+                    T.buffer_store(sums.buffer, tirx.const(0, "float32"), [sums.at(cleared, lane)])
         with loop(self._panels.tile.vectors) as v:
             rows = [self._row_of(self._task.result, v * lanes + i) for i in range(lanes)]
             with loop(self._width // lanes) as square:
