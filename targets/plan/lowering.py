@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 
 from tvm import relax
 
+from targets.graph.caches import CacheOperation
 from targets.graph.nodes import Graph, Node, variables_in, with_bindings
-from targets.ir.caches import CacheOperation
 from targets.ir.conv_task import ConvTask, KernelOperand
 from targets.ir.dtypes import TaskTypes
 from targets.ir.formula_task import Parameter

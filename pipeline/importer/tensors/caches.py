@@ -21,8 +21,8 @@ from pipeline.importer.tensors.kernels import (
 from pipeline.importer.tensors.layout import full, replaced, with_shape
 from pipeline.importer.tensors.sizes import Size, key_of, product
 from pipeline.importer.tensors.tensor import Builder, Tensor
+from targets.graph.caches import CacheWrite, as_attribute
 from targets.graph.nodes import variables_in
-from targets.ir.caches import CacheWrite, as_attribute
 from targets.ir.rounding import ceil_div
 from targets.tir.loops import loop, when
 from targets.tir.procedures import Array, parallel, positions_in_block, snapshot

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tvm import relax
 
-from targets.ir.caches import CachedAttention
+from targets.graph.caches import CachedAttention
 from targets.ir.dtypes import ACCUMULATORS, FP16, TaskTypes
 from targets.ir.formula_task import Parameter
 from targets.ir.indexing import moving, own_axes

@@ -2,8 +2,8 @@
 
 import tvm
 
+from targets.graph.caches import CACHE_OPERATION, CacheOperation, CacheWrite, of_attribute
 from targets.graph.nodes import Node
-from targets.ir.caches import CACHE_OPERATION, CacheOperation, CacheWrite, of_attribute
 from targets.plan.buffers import BufferPlanner
 from targets.plan.caches.attention import Attention
 from targets.plan.caches.stores import write_cache

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from tvm import relax
 
-from targets.ir.caches import CacheWrite
+from targets.graph.caches import CacheWrite
 from targets.ir.dtypes import INDEX
 from targets.ir.formula_task import FormulaTask, Parameter, Stage, with_axes_joined
 from targets.ir.indexing import moving, own_axes

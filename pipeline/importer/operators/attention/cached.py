@@ -1,4 +1,4 @@
-"""Attention over the filled part of a cache. `targets/ir/caches.py` has the contract."""
+"""Attention over the filled part of a cache. `targets/graph/caches.py` has the contract."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ from pipeline.importer.tensors.layout import (
 )
 from pipeline.importer.tensors.sizes import MAX_INT32, Shape, Size
 from pipeline.importer.tensors.tensor import Tensor
-from targets.ir.caches import CachedAttention, as_attribute
+from targets.graph.caches import CachedAttention, as_attribute
 from targets.tir.arithmetic import at_least, c_math
 from targets.tir.loops import loop
 from targets.tir.procedures import Array, parallel, procedure_function, snapshot, variable

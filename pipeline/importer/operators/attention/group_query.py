@@ -23,7 +23,7 @@ from pipeline.importer.tensors.layout import (
 )
 from pipeline.importer.tensors.sizes import Size, key_of
 from pipeline.importer.tensors.tensor import Tensor
-from targets.ir.caches import CachedAttention
+from targets.graph.caches import CachedAttention
 from targets.tir.scalars import Scalar, all_of, any_of, guarded, larger, smaller, within
 
 

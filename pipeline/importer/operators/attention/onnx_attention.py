@@ -10,7 +10,7 @@ from pipeline.importer.tensors.kernels import require_none
 from pipeline.importer.tensors.layout import concat, full, with_shape
 from pipeline.importer.tensors.sizes import key_of
 from pipeline.importer.tensors.tensor import Tensor
-from targets.ir.caches import CachedAttention
+from targets.graph.caches import CachedAttention
 from targets.tir.scalars import any_of, is_symbolic
 
 # The opset that brought caches outside the operator.
