@@ -12,8 +12,9 @@ from targets.cpu.kernels.blocks.plans import block_plans
 from targets.cpu.kernels.depthwise import depthwise_kernel, depthwise_plans, is_depthwise
 from targets.cpu.kernels.direct import direct_kernel, direct_plans
 from targets.cpu.kernels.formulas import formula_kernel, formula_plans
+from targets.cpu.kernels.int8 import plans as int8_plans
 from targets.cpu.kernels.int8.dense import dense_kernel
-from targets.cpu.kernels.int8.dense_plans import dense_plans
+from targets.cpu.kernels.int8.winograd import winograd_kernel as int8_winograd_kernel
 from targets.cpu.kernels.matmul import matmul_kernel, matmul_plans
 from targets.cpu.kernels.winograd import winograd_kernel
 from targets.cpu.kernels.winograd_plans import prefers_winograd, suits_winograd, winograd_plans
@@ -49,7 +50,7 @@ def candidates(task: Task, cpu: CpuSpec, allows_winograd: bool) -> Iterator[Cand
     if is_depthwise(task.shape):
         return _named(depthwise_plans(task.shape, cpu), lambda plan: depthwise_kernel(task, plan))
     if task.types.operand == INT8:
-        return _named(dense_plans(task, cpu), lambda plan: dense_kernel(task, plan, cpu))
+        return _for_int8(task, cpu)
     return _for_convolution(task, cpu, allows_winograd)
 
 
@@ -72,7 +73,24 @@ def _for_convolution(task: ConvTask, cpu: CpuSpec, allows_winograd: bool) -> Ite
     if not (allows_winograd and suits_winograd(shape, cpu)):
         return direct
     winograd = _named(winograd_plans(task, cpu), lambda plan: winograd_kernel(task, plan, cpu))
-    preferred, other = (winograd, direct) if prefers_winograd(shape, cpu) else (direct, winograd)
+    return _mixed(direct, winograd, prefers_winograd(shape, cpu))
+
+
+def _for_int8(task: ConvTask, cpu: CpuSpec) -> Iterator[Candidate]:
+    """Winograd's algorithm is exact in integers, so there is no reason to turn it off."""
+    direct = _named(int8_plans.dense_plans(task, cpu), lambda plan: dense_kernel(task, plan, cpu))
+    if not int8_plans.suits_winograd(task.shape):
+        return direct
+    winograd = _named(
+        int8_plans.winograd_plans(task, cpu), lambda plan: int8_winograd_kernel(task, plan, cpu)
+    )
+    return _mixed(direct, winograd, int8_plans.prefers_winograd(task, cpu))
+
+
+def _mixed(
+    direct: Iterator[Candidate], winograd: Iterator[Candidate], starts_with_winograd: bool
+) -> Iterator[Candidate]:
+    preferred, other = (winograd, direct) if starts_with_winograd else (direct, winograd)
     other = itertools.islice(other, _FROM_THE_OTHER_FAMILY)
     return itertools.chain(
         itertools.islice(preferred, _HEAD_START), itertools.islice(other, 1), preferred, other

@@ -19,11 +19,10 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.cpu.instructions import PairProducts
+from targets.cpu.kernels.int8.panel_jobs import Slot
 from targets.cpu.kernels.int8.products import (
     WORD_BYTES,
     EachStep,
-    Pixels,
-    Slot,
     Sums,
     packed_panels,
     viewed_as,
@@ -78,7 +77,7 @@ class CenteredProducts:
         rows = self._tile.rows
         return 1 + 2 * rows + (step * rows + row) * (1 + self._words)
 
-    def stage(self, pixels: Pixels, slot: Slot) -> None:
+    def stage(self, index: Expr, slot: Slot) -> None:
         rows, records = self._tile.rows, slot.buffers[1]
         record, scalars = let(slot.index * self._record_words), Arithmetic()
         counts, most = scalars.array("int32", rows), scalars.cell("int32")
@@ -86,7 +85,7 @@ class CenteredProducts:
         with T.serial(rows) as row:
             count = scalars.cell("int32")
             count.set(0)
-            self._stage_row(pixels(row), slot, record, row, count)
+            self._stage_row(self.windows.pixel(index, rows, row), slot, record, row, count)
             T.buffer_store(counts, count.get(), [row])
             most.set(tirx.max(most.get(), count.get()))
         T.buffer_store(records, most.get(), [record])
@@ -190,7 +189,7 @@ class CenteredProducts:
         either(has_large, split, lambda: vectors.store(staged, first + at, whole))
 
     def multiply(
-        self, pixels: Pixels, slot: Slot, group: Expr, weights: Buffer, panel: Expr, each: EachStep
+        self, index: Expr, slot: Slot, group: Expr, weights: Buffer, panel: Expr, each: EachStep
     ) -> Sums:
         tile, vectors, (staged, records) = self._tile, self._vectors, slot.buffers
         words, header = viewed_as("int32", weights), let(panel // WORD_BYTES)

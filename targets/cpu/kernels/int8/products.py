@@ -1,7 +1,7 @@
 """The sums of one register tile, by an instruction that is exact for any bytes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.cpu.instructions import CpuInstruction
+from targets.cpu.kernels.int8.panel_jobs import Slot, Staging
 from targets.cpu.kernels.int8.windows import Windows
 from targets.cpu.primitives.microkernel import RegisterTile, multiply_tile
 from targets.cpu.primitives.recoding import Recoding
@@ -21,46 +22,29 @@ from targets.tir.loops import let
 
 WORD_BYTES = 4
 Sums = list[list[Expr]]
-# Gives the pixel of each of a tile's rows.
-Pixels = Callable[[Expr], Expr]
 # Called in each step along the depth, with the step's number.
 EachStep = Callable[[Expr], None]
 
 
-@dataclass(frozen=True)
-class Slot:
-    """The place of one tile's rows, in buffers that have room for several tiles."""
-
-    buffers: Sequence[Buffer]
-    index: Expr
-
-
-class Products(Protocol):
-    """A panel of weights has a word for each filter, and then `steps` of `step_bytes`.
-
-    Each tile's rows are first staged in `tile_bytes` of scratch, unless that is 0.
-    """
+class Products(Staging, Protocol):
+    """A panel of weights has a word for each filter, and then `steps` of `step_bytes`."""
 
     windows: Windows
     steps: int
     step_bytes: int
-    tile_bytes: int
 
     def pack(self, panels: np.ndarray) -> np.ndarray:
         """[panels, depth, filters] as [panels, bytes]."""
 
-    def allocate(self, tiles: Expr) -> Sequence[Buffer]: ...
-
-    def stage(self, pixels: Pixels, slot: Slot) -> None: ...
-
     def multiply(
-        self, pixels: Pixels, slot: Slot, group: Expr, weights: Buffer, panel: Expr, each: EachStep
+        self, index: Expr, slot: Slot, group: Expr, weights: Buffer, panel: Expr, each: EachStep
     ) -> Sums:
         """`panel` is the place of its first byte in `weights`."""
 
 
 def viewed_as(dtype: DType, weights: Buffer) -> Buffer:
-    count = weights.shape[0] // np.dtype(dtype).itemsize
+    """The same memory, in wider elements."""
+    count = weights.shape[0] // (np.dtype(dtype).itemsize // np.dtype(str(weights.dtype)).itemsize)
     return T.decl_buffer((count,), dtype, data=weights.data)
 
 
@@ -116,16 +100,22 @@ class DirectProducts:
     def allocate(self, tiles: Expr) -> Sequence[Buffer]:
         return [T.alloc_buffer((tiles * self._tile.rows * self._length,), self._recoding.dtype)]
 
-    def stage(self, pixels: Pixels, slot: Slot) -> None:
+    def stage(self, index: Expr, slot: Slot) -> None:
         (rows,), windows = slot.buffers, self.windows
         with T.serial(self._tile.rows) as row:
             first = let((slot.index * self._tile.rows + row) * self._length)
-            windows.gather(pixels(row), rows, first, self._recoding, 4 * self._vectors.lanes)
+            windows.gather(
+                windows.pixel(index, self._tile.rows, row),
+                rows,
+                first,
+                self._recoding,
+                4 * self._vectors.lanes,
+            )
             for spare in range(windows.runs * windows.length, self._length):
                 T.buffer_store(rows, tirx.const(0, self._recoding.dtype), [first + spare])
 
     def multiply(
-        self, pixels: Pixels, slot: Slot, group: Expr, weights: Buffer, panel: Expr, each: EachStep
+        self, index: Expr, slot: Slot, group: Expr, weights: Buffer, panel: Expr, each: EachStep
     ) -> Sums:
         tile, vectors, windows = self._tile, self._vectors, self.windows
         if self._gathers:
@@ -134,7 +124,10 @@ class DirectProducts:
             starts = [first + row * self._length for row in range(tile.rows)]
         else:
             source, runs, skipped = windows.image, windows.runs, group * self._shape.group_channels
-            starts = [windows.start(pixels(row)) + skipped for row in range(tile.rows)]
+            starts = [
+                windows.start(windows.pixel(index, tile.rows, row)) + skipped
+                for row in range(tile.rows)
+            ]
 
         def input_at(row: int, run: Expr, step: Expr) -> Expr:
             offset = windows.offset(run) if runs > 1 else 0

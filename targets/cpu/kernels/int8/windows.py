@@ -11,13 +11,15 @@ from targets.cpu.primitives.tensors import (
     each_span,
     flat_offset,
     unflatten,
+    unsimplified,
 )
 from targets.cpu.primitives.vectors import Vectors
 from targets.ir.conv_task import ConvTask
-from targets.ir.expressions import Buffer, Expr
+from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.rounding import round_up
 from targets.ir.views import CHANNEL, COLUMN, PLANE, ROW
 from targets.tir.loops import ConvBuffers, let
+from targets.tir.scalars import smaller
 
 
 class Windows:
@@ -56,6 +58,13 @@ class Windows:
         self.image, self._placement = buffers.source, task.source.placement
         if self.is_copied:
             self.image, self._placement = channels_last_copy(task, buffers, True, self._recoding)
+
+    def pixel(self, tile: Expr, rows: int, row: Expr) -> Expr:
+        """Rows beyond the last pixel repeat it, so that all tiles have the same size."""
+        pixels = in_kernel(self._task.shape.pixels)
+        if isinstance(pixels, int) and pixels % rows == 0:
+            return tile * rows + row
+        return unsimplified(smaller(tile * rows + row, pixels - 1))
 
     def start(self, pixel: Expr) -> Expr:
         shape = self._task.shape

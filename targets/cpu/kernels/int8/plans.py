@@ -3,16 +3,25 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
 
 from targets.cpu.instructions import CpuInstruction, instruction_for, pair_products_for
 from targets.cpu.kernels.int8.products import WORD_BYTES
 from targets.cpu.kernels.int8.windows import Windows
-from targets.cpu.primitives.microkernel import MAX_ROWS, MAX_VECTORS, RegisterTile
+from targets.cpu.kernels.int8.winograd_transforms import MAX_CHANNELS, TRANSFORMS
+from targets.cpu.primitives.microkernel import MAX_ROWS, MAX_VECTORS, ChannelVectors, RegisterTile
 from targets.cpu.primitives.recoding import Recoding
+from targets.cpu.primitives.vectors import Vectors
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvShape, ConvTask
+from targets.ir.dtypes import FIXED_MATMUL_TYPES
+from targets.ir.expressions import Expr
 from targets.ir.rounding import ceil_div
+from targets.tir.loops import let
 
+PAIRS = FIXED_MATMUL_TYPES["int16"]
 WANTED_JOBS = 16
 # A panel of weights passes over at most this many pixels, whose results' lines stay in cache.
 MAX_CHUNK_PIXELS = 128
@@ -45,32 +54,76 @@ class DensePlan:
         return f"int8 {self.tile}{way} blocks={self.blocks} panels={self.panels}"
 
 
-def epilogue_lanes(filters: int, lanes: int, vectors: int) -> int:
-    """Several registers of sums are finished together, since they make only one of bytes."""
-    most = min(max(16, 2 * lanes), filters)
-    return max((n * lanes for n in (2, 4) if vectors % n == 0 and n * lanes <= most), default=lanes)
+@dataclass(frozen=True)
+class WinogradPlan:
+    """Squares of `outputs` by `outputs` pixels are the rows. The rest is as in a `DensePlan`."""
+
+    outputs: int
+    tile: RegisterTile
+    blocks: int
+    panels: int
+
+    def __str__(self) -> str:
+        return (
+            f"int8-winograd F{self.outputs} {self.tile} blocks={self.blocks} panels={self.panels}"
+        )
+
+
+Plan = TypeVar("Plan", DensePlan, WinogradPlan)
+
+
+class FilterPanels:
+    """Covers a group's filters with `count` panels that are one register tile wide.
+
+    A panel is finished in `across` `wide` vectors, since several registers make one of bytes.
+    """
+
+    def __init__(self, filters: int, lanes: int, vectors: int) -> None:
+        most = min(max(16, 2 * lanes), filters)
+        widths = (n * lanes for n in (2, 4) if vectors % n == 0 and n * lanes <= most)
+        self.wide, self.width = Vectors(max(widths, default=lanes)), vectors * lanes
+        self._cover, self.across = (
+            ChannelVectors(filters, self.wide.lanes),
+            self.width // self.wide.lanes,
+        )
+        self.count = ceil_div(self._cover.count, self.across)
+
+    def pack(self, matrices: np.ndarray) -> np.ndarray:
+        """[..., depth, filters] as [panels, depth, width]."""
+        panels = self._cover.pack(matrices, self.across, "int8")
+        return panels.reshape(-1, matrices.shape[-2], self.width)
+
+    def channel(self, panel: Expr, vector: Expr) -> Expr:
+        """The first filter of a panel's wide vector. Panels are counted through all the groups."""
+        index = panel % self.count * self.across + vector
+        start = self._cover.start(index, may_exceed=self._cover.count % self.across != 0)
+        return let(panel // self.count * self._cover.channels + start)
 
 
 def dense_plans(task: ConvTask, cpu: CpuSpec) -> Iterator[DensePlan]:
     """The rule's plan, and then its neighbours, the most promising first. Some may be equal."""
     shape, instruction = task.shape, instruction_for(task.types, cpu)
+    pixels = shape.pixels if isinstance(shape.pixels, int) else DYNAMIC_PIXELS
     ways = _ways(task, cpu, instruction)
     rules = [
         [
             _cut_into_jobs(shape, cpu, instruction, tile, *way)
-            for tile in _ranked_tiles(shape, cpu, instruction, way[0])
+            for tile in _ranked_tiles(shape, cpu, instruction, pixels, way[0])
         ]
         for way in ways
     ]
     yield from (plans[0] for plans in rules)
     rule, *others = rules[0]
     yield from others[:2]
-    count = _panel_count(shape, cpu, rule.tile)
+    yield from _with_other_jobs(rule, _panel_count(shape, cpu, rule.tile))
+    yield from (plan for plans in rules[1:] for plan in plans[1:3])
+
+
+def _with_other_jobs(rule: Plan, panel_count: int) -> Iterator[Plan]:
     for factor in (2, 0.5, 4, 0.25):
         yield replace(rule, blocks=max(1, int(rule.blocks * factor)))
-        yield replace(rule, panels=min(count, max(1, int(rule.panels * factor))))
-    yield replace(rule, blocks=min(rule.blocks, 4), panels=count)
-    yield from (plan for plans in rules[1:] for plan in plans[1:3])
+        yield replace(rule, panels=min(panel_count, max(1, int(rule.panels * factor))))
+    yield replace(rule, blocks=min(rule.blocks, 4), panels=panel_count)
 
 
 def _ways(task: ConvTask, cpu: CpuSpec, instruction: CpuInstruction) -> list[tuple[int, bool]]:
@@ -94,10 +147,9 @@ def _ways(task: ConvTask, cpu: CpuSpec, instruction: CpuInstruction) -> list[tup
 
 
 def _ranked_tiles(
-    shape: ConvShape, cpu: CpuSpec, instruction: CpuInstruction, words: int
+    shape: ConvShape, cpu: CpuSpec, instruction: CpuInstruction, pixels: int, words: int = 0
 ) -> list[RegisterTile]:
     """The first one's width does not depend on the pixels, and so neither does the packing."""
-    pixels = shape.pixels if isinstance(shape.pixels, int) else DYNAMIC_PIXELS
 
     def fits(tile: RegisterTile) -> bool:
         if not words:
@@ -154,3 +206,59 @@ def _cut_into_jobs(
             chunks = 2 * ceil_div(WANTED_JOBS // 2, passes) if passes % 2 else ceil_div(8, passes)
         blocks = min(blocks, ceil_div(tiles, chunks))
     return DensePlan(tile, words, gathers, blocks, panels)
+
+
+def suits_winograd(shape: ConvShape) -> bool:
+    windows = {(w.taps, w.stride, w.dilation) for w in (shape.rows, shape.columns)}
+    is_plain = windows == {(3, 1, 1)} and shape.groups == 1 and shape.is_flat
+    # The transformed weights are four times as many, and are indexed with 32 bits.
+    fits = 64 * shape.channels * shape.filters < 2**31
+    return is_plain and fits and shape.channels % 2 == 0 and 16 <= shape.channels <= MAX_CHANNELS
+
+
+def prefers_winograd(task: ConvTask, cpu: CpuSpec) -> bool:
+    return min((0, *TRANSFORMS), key=lambda size: _estimated_cycles(task, cpu, size)) != 0
+
+
+def winograd_plans(task: ConvTask, cpu: CpuSpec) -> Iterator[WinogradPlan]:
+    """The rule's plan, and then its neighbours, the most promising first. Some may be equal."""
+    shape = task.shape.hinted
+
+    def plan(outputs: int, rank: int = 0) -> WinogradPlan:
+        squares, positions = _square_count(shape, outputs), (outputs + 2) ** 2
+        tile = _ranked_tiles(shape, cpu, instruction_for(PAIRS, cpu), squares)[: rank + 1][-1]
+        tiles, count = ceil_div(squares, tile.rows), _panel_count(shape, cpu, tile)
+        weight_bytes = 2 * positions * shape.channels * shape.filters
+        if weight_bytes <= 3 * cpu.l2_bytes // 4 and tiles >= WANTED_JOBS:
+            return WinogradPlan(outputs, tile, 1 + (tiles >= 2 * WANTED_JOBS), count)
+        # Each job reads all of its tiles' inputs, and writes their products.
+        tile_bytes = positions * tile.rows * (2 * shape.channels + 4 * tile.vectors * cpu.lanes)
+        chunks = ceil_div(tiles, max(2, 3 * cpu.l2_bytes // 4 // tile_bytes))
+        chunks = max(chunks, ceil_div(WANTED_JOBS // 2, count))
+        return WinogradPlan(outputs, tile, ceil_div(tiles, chunks), 1)
+
+    best, second = sorted(TRANSFORMS, key=lambda size: _estimated_cycles(task, cpu, size))
+    yield from (rule := plan(best), plan(second), plan(best, 1))
+    yield from _with_other_jobs(rule, _panel_count(shape, cpu, rule.tile))
+
+
+def _square_count(shape: ConvShape[int], outputs: int) -> int:
+    per_image = ceil_div(shape.rows.outputs, outputs) * ceil_div(shape.columns.outputs, outputs)
+    return shape.batch * per_image
+
+
+def _estimated_cycles(task: ConvTask, cpu: CpuSpec, outputs: int) -> float:
+    """`outputs` 0 is the direct kernel. Larger squares save arithmetic but inflate the weights."""
+    shape, has_dot_product = task.shape.hinted, instruction_for(task.types, cpu).left_bytes
+    weight_vectors = shape.channels * ceil_div(shape.filters, cpu.lanes)
+    # Cycles for a vector of products of bytes, and of 16-bit integers.
+    of_bytes, of_halves = (1 / 8, 1 / 4) if has_dot_product else (1 / 4, 3 / 8)
+    if cpu.machine == "aarch64":
+        of_bytes, of_halves = of_bytes if has_dot_product else 1, 1
+    # About four bytes of weights a cycle come from memory.
+    if outputs == 0:
+        return 9 * weight_vectors * max(shape.pixels * of_bytes, cpu.lanes / 4)
+    squares = _square_count(shape, outputs)
+    transformed = ceil_div(shape.channels, cpu.lanes) + ceil_div(shape.filters, cpu.lanes)
+    multiplying = weight_vectors * max(squares * of_halves, cpu.lanes / 2)
+    return (outputs + 2) ** 2 * (multiplying + 3 * squares * transformed)
