@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from targets.cpu.primitives.byte_terms import with_quick_bytes
 from targets.cpu.primitives.evaluation import VectorEvaluator, can_vectorize
 from targets.cpu.primitives.jobs import MIN_PARALLEL_WORK, jobs
 from targets.cpu.primitives.vectors import Vectors
@@ -87,7 +89,7 @@ def formula_kernel(task: FormulaTask, plan: FormulaPlan) -> Kernel:
         for stage in task.stages:
             count = in_kernel(volume(stage.axes))
             with when(count > 0):
-                _emit_stage(stage, buffers, plan)
+                _emit_stage(replace(stage, value=with_quick_bytes(stage.value)), buffers, plan)
 
     return Kernel("fused", kernel_function(task, emit))
 
@@ -161,6 +163,8 @@ def _emit_stage(whole: Stage, buffers: list[Buffer], plan: FormulaPlan) -> None:
         span = widest if stage.reductions else plan.span
     crossing = None if along is None or stage.reductions else _crossing(stage, along)
     if along is not None and crossing is not None:
+        if _is_short_pixel(stage, along, crossing, plan.lanes):
+            return _emit_interleaving(stage, buffers, plan)
         if loads := _loads_in_squares(stage, along, crossing, plan.lanes):
             return _emit_in_squares(stage, crossing, loads, buffers, plan)
         outer, inner = [a for a in axes[:-1] if a is not crossing], [crossing]
@@ -203,6 +207,41 @@ def _in_reading_order(stage: Stage, crossing: Axis, span: int) -> tuple[list[Axi
     fits = (n for n in range(len(axes)) if iterations([*axes[n:], stage.axes[-1]]) <= span)
     taken = next(fits, len(axes) - 1)
     return axes[:taken], axes[taken:]
+
+
+def _is_short_pixel(stage: Stage, along: Axis, crossing: Axis, lanes: int) -> bool:
+    """Whether a few planes of the source become the channels of dense pixels, as a picture's do."""
+    is_short = along.extent in (2, 3, 4) and stride_along(stage.address, along) == 1
+    is_dense = crossing is stage.axes[-2] and stride_along(stage.address, crossing) == along.extent
+    is_plain = not find_all(Branch, stage.value) and dtype_of(stage.value) != "bool"
+    return is_short and is_dense and is_plain and iterations([crossing]) >= 2 * lanes
+
+
+def _emit_interleaving(stage: Stage, buffers: list[Buffer], plan: FormulaPlan) -> None:
+    """Each channel is computed for a vector of pixels, and they are shuffled together."""
+    *outer, pixels, channels = stage.axes
+    length, count = in_kernel(pixels.extent), static(channels.extent)
+    spans, result = ceil_div(length, plan.span), buffers[-1]
+    is_threaded = _is_worth_threads(stage, plan.lanes) if plan.threaded is None else plan.threaded
+
+    def store(inner: VectorEvaluator, lanes: int, _: object) -> None:
+        parts = [inner.at({channels: c}) for c in range(count)]
+        if lanes == 1:
+            for part in parts:
+                part.store(result, stage.address, stage.value)
+            return
+        values = [part.widened(stage.value) for part in parts]
+        order = [i // count + i % count * lanes for i in range(count * lanes)]
+        mixed = tirx.Cast(f"{result.dtype}x{len(order)}", tirx.Shuffle(values, order))
+        start = parts[0].at_lane(0).value(stage.address)
+        Vectors(len(order)).store(result, start, mixed)
+
+    with jobs(in_kernel(volume(outer)) * spans, is_threaded) as job:
+        part, job = unravel_index(job, spans)
+        first = as_index(part) * plan.span
+        evaluator = VectorEvaluator(buffers, plan.lanes, _interleaved(stage, plan.lanes))
+        evaluator = evaluator.at(positions(job, outer))
+        evaluator.each_vector(pixels, first, let(smaller(length - first, plan.span)), store)
 
 
 def _loads_in_squares(stage: Stage, along: Axis, crossing: Axis, lanes: int) -> list[Load]:

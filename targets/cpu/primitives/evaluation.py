@@ -177,13 +177,13 @@ class VectorEvaluator(Evaluator):
 
         holds_throughout = False
         if _holds_on_an_interval(term.condition, self._along):
-            ends = (self._at_lane(lane) for lane in (0, arithmetic.lanes - 1))
+            ends = (self.at_lane(lane) for lane in (0, arithmetic.lanes - 1))
             holds_throughout = all_of(*(end.value(term.condition) for end in ends))
         whole = self.with_bindings({})
         either(holds_throughout, lambda: result.set(whole.widened(term.if_true)), by_selection)
         return result.get()
 
-    def _at_lane(self, lane: int) -> Evaluator:
+    def at_lane(self, lane: int) -> Evaluator:
         """An evaluator of scalars, at one position of the vector."""
         assert self._along is not None
         fixed = {term: value for term, value in self._known.items() if not self.varies(term)}
@@ -197,13 +197,13 @@ class VectorEvaluator(Evaluator):
         """Every second element takes two loads and a shuffle, in place of a load for each lane."""
         buffer, along, lanes = self.buffers[term.parameter], self._along, self._vectors.lanes
         if term.dtype == str(buffer.dtype) and (repeats := self._repeats(term.address)):
-            first = self._at_lane(0).value(term.address)
+            first = self.at_lane(0).value(term.address)
             few = T.bind(tirx.BufferLoad(buffer, [ramp(first, lanes // repeats)]))
             return tirx.Shuffle([few] * repeats, [i // repeats for i in range(lanes)])
         is_alternate = along is not None and stride_along(term.address, along) == 2
         if not is_alternate or term.dtype != str(buffer.dtype):
             return super()._load(term)
-        first = self._at_lane(0).value(term.address)
+        first = self.at_lane(0).value(term.address)
         halves = [tirx.BufferLoad(buffer, [ramp(first + at, lanes)]) for at in (0, lanes - 1)]
         return tirx.Shuffle(halves, [2 * i + (2 * i >= lanes) for i in range(lanes)])
 
@@ -231,7 +231,7 @@ class VectorEvaluator(Evaluator):
         buffer, arithmetic = self.buffers[term.parameter], self._arithmetic(term)
         assert self._along is not None
         stride = static(stride_along(term.address, self._along) or 0)
-        first, size = self._at_lane(0).value(term.address), as_index(buffer.shape[0])
+        first, size = self.at_lane(0).value(term.address), as_index(buffer.shape[0])
         reach, result = stride * (arithmetic.lanes - 1), arithmetic.cell(term.dtype)
 
         def lane_by_lane() -> None:

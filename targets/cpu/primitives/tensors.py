@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from targets.cpu.primitives.byte_terms import with_quick_bytes
 from targets.cpu.primitives.jobs import jobs
 from targets.cpu.primitives.recoding import Recoding
 from targets.cpu.primitives.vectors import Vectors
@@ -139,11 +140,12 @@ class ResultWriter:
     def __init__(self, task: ConvTask, buffers: ConvBuffers, vectors: Vectors, run: int) -> None:
         self._task, self._buffers, self._vectors = task, buffers, vectors
         self._run, self._used_lanes = run, min(run, vectors.lanes)
+        self._epilogue = with_quick_bytes(task.epilogue)
 
     @property
     def is_brief(self) -> bool:
         """Whether a write is so few instructions that it is worth repeating for each register."""
-        terms, tensors = walk(self._task.epilogue), (self._task.result, *self._task.operands)
+        terms, tensors = walk(self._epilogue), (self._task.result, *self._task.operands)
         is_short = len(terms) <= MAX_BRIEF_TERMS and not any(map(is_slow, terms))
         return is_short and all(
             self._is_contiguous(t.placement) or t.placement.stride(CHANNEL) == 0 for t in tensors
@@ -173,7 +175,7 @@ class ResultWriter:
                 self._buffers.operands, task.operands, pixel.operands, strict=True
             )
         ]
-        value = apply_epilogue(task.epilogue, value, operands, vectors)
+        value = apply_epilogue(self._epilogue, value, operands, vectors)
         placement, result = task.result.placement, self._buffers.result
         piece = self._side_by_side(placement)
         for lane in range(first_lane // piece * piece, self._used_lanes, piece):
