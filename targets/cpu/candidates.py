@@ -12,6 +12,7 @@ from targets.cpu.kernels.blocks.plans import block_plans
 from targets.cpu.kernels.depthwise import depthwise_kernel, depthwise_plans, is_depthwise
 from targets.cpu.kernels.direct import direct_kernel, direct_plans
 from targets.cpu.kernels.formulas import formula_kernel, formula_plans
+from targets.cpu.kernels.int8 import depthwise as int8_depthwise
 from targets.cpu.kernels.int8 import plans as int8_plans
 from targets.cpu.kernels.int8.dense import dense_kernel
 from targets.cpu.kernels.int8.winograd import winograd_kernel as int8_winograd_kernel
@@ -47,10 +48,10 @@ def candidates(task: Task, cpu: CpuSpec, allows_winograd: bool) -> Iterator[Cand
         assert_never(task)
     if task.blocks:
         return _named(block_plans(task, cpu), lambda plan: block_kernel(task, plan, cpu))
-    if is_depthwise(task.shape):
-        return _named(depthwise_plans(task.shape, cpu), lambda plan: depthwise_kernel(task, plan))
     if task.types.operand == INT8:
         return _for_int8(task, cpu)
+    if is_depthwise(task.shape):
+        return _named(depthwise_plans(task.shape, cpu), lambda plan: depthwise_kernel(task, plan))
     return _for_convolution(task, cpu, allows_winograd)
 
 
@@ -78,6 +79,9 @@ def _for_convolution(task: ConvTask, cpu: CpuSpec, allows_winograd: bool) -> Ite
 
 def _for_int8(task: ConvTask, cpu: CpuSpec) -> Iterator[Candidate]:
     """Winograd's algorithm is exact in integers, so there is no reason to turn it off."""
+    if is_depthwise(task.shape):
+        plans = int8_depthwise.strip_plans(task.shape, cpu)
+        return _named(plans, lambda plan: int8_depthwise.depthwise_kernel(task, plan, cpu))
     direct = _named(int8_plans.dense_plans(task, cpu), lambda plan: dense_kernel(task, plan, cpu))
     if not int8_plans.suits_winograd(task.shape):
         return direct

@@ -10,7 +10,7 @@ from tvm.tirx.script import builder as T
 
 from targets.cpu.spec import CpuSpec
 from targets.ir.dtypes import FP32, FP64, INT8, INT16, DType, MatrixInstruction, TaskTypes
-from targets.ir.expressions import Expr, type_of
+from targets.ir.expressions import Expr, lanes_of
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,8 @@ def _add_product(left: Expr, right: Expr, sums: Expr) -> Expr:
     return left * right + sums
 
 
-def _lanes(vector: Expr) -> int:
-    return int(type_of(vector).partition("x")[2])
-
-
 def _as_vector_of(dtype: DType, words: Expr) -> Expr:
-    return tirx.reinterpret(f"{dtype}x{_lanes(words) * 4 // np.dtype(dtype).itemsize}", words)
+    return tirx.reinterpret(f"{dtype}x{lanes_of(words) * 4 // np.dtype(dtype).itemsize}", words)
 
 
 def _in_registers(intrinsic: str, lanes: int, *operands: tuple[DType, Expr]) -> Expr:
@@ -49,7 +45,7 @@ def _in_registers(intrinsic: str, lanes: int, *operands: tuple[DType, Expr]) -> 
     One that returns 16-bit lanes gives them back in pairs.
     """
     returned = f"int16x{2 * lanes}" if "ub" in intrinsic else f"int32x{lanes}"
-    count = _lanes(operands[0][1])
+    count = lanes_of(operands[0][1])
 
     def part(words: Expr, first: int) -> Expr:
         return words if count == lanes else tirx.Shuffle([words], [*range(first, first + lanes)])
@@ -67,7 +63,7 @@ def dot_product_by_lanes(left_type: DType, right_type: DType) -> Callable[..., E
 
     def multiply_add(left: Expr, right: Expr, sums: Expr) -> Expr:
         a, b = _as_vector_of(left_type, left), _as_vector_of(right_type, right)
-        count, depth = _lanes(a), _lanes(a) // _lanes(sums)
+        count, depth = lanes_of(a), lanes_of(a) // lanes_of(sums)
         products = T.bind(tirx.Cast(f"int32x{count}", a) * tirx.Cast(f"int32x{count}", b))
         parts = (tirx.Shuffle([products], [*range(i, count, depth)]) for i in range(depth))
         return T.bind(functools.reduce(tirx.Add, parts)) + sums

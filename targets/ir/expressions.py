@@ -51,6 +51,10 @@ def type_of(value: Expr) -> str:
     return str(value.ty)
 
 
+def lanes_of(value: Expr) -> int:
+    return int(type_of(value).partition("x")[2] or 1)
+
+
 @functools.cache
 def _variable(number: int) -> tvm.ir.Var:
     return tirx.Var(f"size{number}", "int64")

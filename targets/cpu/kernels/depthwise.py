@@ -13,11 +13,10 @@ from targets.cpu.primitives.tensors import ResultWriter, channels_last_source
 from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvShape, ConvTask
-from targets.ir.dtypes import DType
-from targets.ir.expressions import Buffer, Expr, in_kernel
+from targets.ir.expressions import Expr, in_kernel
 from targets.ir.rounding import ceil_div
 from targets.ir.views import COLUMN
-from targets.tir.arithmetic import Cell, element_type
+from targets.tir.arithmetic import Cell
 from targets.tir.kernels import Kernel
 from targets.tir.loops import ConvBuffers, conv_function, either, let, unravel_index, when
 from targets.tir.scalars import all_of, larger, smaller
@@ -27,8 +26,6 @@ MAX_STRIP = 8
 LONG_STRIP = 14
 # A row of the filter is unrolled, and stays in registers.
 MAX_TAPS_IN_A_ROW = 33
-# Up to this many products of bytes have an exact sum in float32, whose arithmetic is the quickest.
-MAX_TAPS_OF_BYTES_IN_FLOATS = 2**24 // (255 * 128)
 
 
 def is_depthwise(shape: ConvShape) -> bool:
@@ -84,20 +81,9 @@ class _DepthwiseKernel:
         self._task, self._shape, self._vectors = task, task.shape, Vectors(lanes)
         self._channels = ChannelVectors(task.shape.channels, lanes)
         self.weight_count = self._channels.count * task.shape.taps * lanes
-        is_long = task.shape.taps > MAX_TAPS_OF_BYTES_IN_FLOATS
-        self._dtype = task.types.accumulator if is_long else "float32"
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
-        taps = weights.reshape(self._shape.channels, -1).T
-        return self._channels.pack(taps, 1, self._task.types.operand.dtype)
-
-    def _converted(self, value: Expr, dtype: DType) -> Expr:
-        if element_type(value) == dtype:
-            return value
-        return tirx.Cast(f"{dtype}x{self._vectors.lanes}", value)
-
-    def _load(self, buffer: Buffer, index: Expr) -> Expr:
-        return T.bind(self._converted(self._vectors.load(buffer, index), self._dtype))
+        return self._channels.pack(weights.reshape(self._shape.channels, -1).T, 1)
 
     def emit(self, buffers: ConvBuffers) -> None:
         rows, columns = self._shape.rows, self._shape.columns
@@ -118,21 +104,15 @@ class _DepthwiseKernel:
                 left >= 0, left + columns.span(self._strip) <= in_kernel(columns.size)
             )
             channel = let(self._channels.start(vector))
-            *sums, weight_sum = (self._vectors.cell(self._dtype) for _ in range(self._strip + 1))
-            for cell in (*sums, weight_sum):
-                cell.set(self._vectors.constant(0, self._dtype))
-            self._accumulate(sums, weight_sum, image, y, left, vector, channel, is_inside)
-            totals = [cell.get() for cell in sums]
-            if zero := self._task.source_zero:
-                offset = T.bind(weight_sum.get() * self._vectors.constant(zero, self._dtype))
-                totals = [total - offset for total in totals]
-            totals = [self._converted(total, self._task.types.accumulator) for total in totals]
-            self._write(totals, image, y, x, channel)
+            sums = [self._vectors.cell(self._task.types.accumulator) for _ in range(self._strip)]
+            for cell in sums:
+                cell.set(self._vectors.constant(0))
+            self._accumulate(sums, image, y, left, vector, channel, is_inside)
+            self._write(sums, image, y, x, channel)
 
     def _accumulate(
         self,
         sums: list[Cell],
-        weight_sum: Cell,
         image: Expr,
         y: Expr,
         left: Expr,
@@ -140,9 +120,8 @@ class _DepthwiseKernel:
         channel: Expr,
         is_inside: Expr,
     ) -> None:
-        """Beside the image, a row reads the zero point. `weight_sum` serves to take that out."""
         rows, columns, vectors = self._shape.rows, self._shape.columns, self._vectors
-        width, zero = in_kernel(columns.size), self._task.source_zero
+        width = in_kernel(columns.size)
         uses: dict[int, list[tuple[int, int]]] = {}
         for pixel, tap in np.ndindex(self._strip, columns.taps):
             uses.setdefault(pixel * columns.stride + tap * columns.dilation, []).append(
@@ -156,37 +135,35 @@ class _DepthwiseKernel:
                     start = let(self._placement.pixel_offset(image, row, 0) + channel)
                     first = (vector * rows.taps + tap_row) * columns.taps
                     weights = [
-                        self._load(self._buffers.weights, (first + tap) * vectors.lanes)
+                        T.bind(vectors.load(self._buffers.weights, (first + tap) * vectors.lanes))
                         for tap in range(columns.taps)
                     ]
-                    if zero:
-                        weight_sum.set(sum(weights, weight_sum.get()))
                     for offset, readers in sorted(uses.items()):
                         x = left + offset
                         near = let(larger(smaller(x, width - 1), 0)) if at_border else x
-                        value = self._load(
-                            self._source, start + self._placement.offset(COLUMN, near)
+                        value = T.bind(
+                            vectors.load(self._source, start + self._placement.offset(COLUMN, near))
                         )
                         if at_border:
                             value = vectors.materialize(
-                                tirx.Select(near == x, value, vectors.constant(zero, self._dtype))
+                                tirx.Select(near == x, value, vectors.constant(0))
                             )
                         for pixel, tap in readers:
                             sums[pixel].set(value * weights[tap] + sums[pixel].get())
 
         either(is_inside, lambda: all_rows(at_border=False), lambda: all_rows(at_border=True))
 
-    def _write(self, sums: list[Expr], image: Expr, y: Expr, x: Expr, channel: Expr) -> None:
+    def _write(self, sums: list[Cell], image: Expr, y: Expr, x: Expr, channel: Expr) -> None:
         width, vectors, writer = in_kernel(self._shape.columns.outputs), self._vectors, self._writer
         is_even = isinstance(width, int) and width % self._strip == 0
         if writer.is_brief:
-            for i, total in enumerate(sums):
+            for i, cell in enumerate(sums):
                 with when(is_even or i == 0 or x + i < width):
-                    writer.write(total, writer.pixel(image, y, x + i), channel)
+                    writer.write(cell.get(), writer.pixel(image, y, x + i), channel)
             return
-        spilled = vectors.allocate(self._strip, self._task.types.accumulator)
-        for i, total in enumerate(sums):
-            vectors.store(spilled, i * vectors.lanes, total)
+        spilled = vectors.allocate(self._strip)
+        for i, cell in enumerate(sums):
+            vectors.store(spilled, i * vectors.lanes, cell.get())
         with T.serial(smaller(width - x, self._strip)) as i:
             writer.write(
                 vectors.load(spilled, i * vectors.lanes), writer.pixel(image, y, x + i), channel

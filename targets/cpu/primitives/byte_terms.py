@@ -20,7 +20,7 @@ from targets.ir.terms import (
     constant,
     dtype_of,
 )
-from targets.ir.traversal import rebuilt
+from targets.ir.traversal import rebuilt, substituted
 
 # Adding this to a float under 2**22 rounds it, ties to even, and leaves it in the lowest bits.
 _ROUNDER = 1.5 * 2**23
@@ -61,8 +61,20 @@ def _rounding_in(term: Value) -> _Rounding | None:
         case Cast("int32", Call("float32", "tirx.nearbyint", (Term() as clamped,))):
             limits, ends = _limits_of(clamped), np.iinfo(term.dtype)
             fits = limits and all(ends.min <= limit + shift <= ends.max for limit in limits)
-            return _Rounding(clamped, shift) if fits else None
+            return _Rounding(_above_zero_by_max(clamped), shift) if fits else None
     return None
+
+
+def _above_zero_by_max(clamped: Term) -> Term:
+    """LLVM takes two instructions for a lower limit of 0, and one for another that rounds to 0."""
+    match clamped:
+        case Select(_, _, Select(_, _, x, Constant() as low) as above, _) if low.number == 0:
+            near = constant(-0.25, "float32")
+            other = Select("float32", Binary(Op.LESS, "bool", near, x), x, near)
+            replaced = substituted(clamped, {above: other})
+            assert isinstance(replaced, Term)
+            return replaced
+    return clamped
 
 
 def _limits_of(clamped: Term) -> tuple[float, float] | None:

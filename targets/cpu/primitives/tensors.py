@@ -11,7 +11,7 @@ from targets.cpu.primitives.byte_terms import with_quick_bytes
 from targets.cpu.primitives.jobs import jobs
 from targets.cpu.primitives.recoding import Recoding
 from targets.cpu.primitives.vectors import Vectors
-from targets.ir.conv_task import ConvTask
+from targets.ir.conv_task import ConvTask, KernelOperand
 from targets.ir.expressions import Buffer, Expr, in_kernel, type_of
 from targets.ir.indexing import product, static
 from targets.ir.rounding import ceil_div
@@ -26,6 +26,8 @@ from targets.tir.scalars import all_of, smaller
 
 # An epilogue of more terms is written once, in a loop, rather than for each register.
 MAX_BRIEF_TERMS = 14
+# A long epilogue is evaluated for this many registers at a time.
+REGISTERS_TOGETHER = 8
 # The side of the blocks in which a channels-first source is transposed.
 _SQUARE = 8
 # An instruction that takes four bytes at once may read this many elements past a copy's end.
@@ -147,9 +149,10 @@ class ResultWriter:
         """Whether a write is so few instructions that it is worth repeating for each register."""
         terms, tensors = walk(self._epilogue), (self._task.result, *self._task.operands)
         is_short = len(terms) <= MAX_BRIEF_TERMS and not any(map(is_slow, terms))
-        return is_short and all(
-            self._is_contiguous(t.placement) or t.placement.stride(CHANNEL) == 0 for t in tensors
-        )
+        return is_short and all(map(self._is_in_one_piece, tensors))
+
+    def _is_in_one_piece(self, tensor: KernelOperand) -> bool:
+        return self._is_contiguous(tensor.placement) or tensor.placement.stride(CHANNEL) == 0
 
     def pixel(self, image: Expr, row: Expr, column: Expr) -> Pixel:
         result, *operands = (
@@ -168,24 +171,54 @@ class ResultWriter:
 
     def write(self, value: Expr, pixel: Pixel, channel: Expr, first_lane: int = 0) -> None:
         """Lanes before `first_lane` are already written, and are skipped where that saves work."""
-        task, vectors = self._task, self._vectors
+        self._write_together([value], [pixel], channel, first_lane)
+
+    def write_run(
+        self,
+        count: Expr,
+        value_of: Callable[[Expr], Expr],
+        pixel_of: Callable[[Expr], Pixel],
+        channel: Expr,
+        together: int,
+    ) -> None:
+        """Write the same channels of `count` pixels, several `together`.
+
+        A long epilogue is one chain of operations, and the others fill the wait for each.
+        """
+        tensors = self._task.result, *self._task.operands
+        together = together if all(map(self._is_in_one_piece, tensors)) else 1
+        with T.serial(ceil_div(count, together)) as turn:
+            # Those beyond the last repeat it.
+            run = [unsimplified(smaller(turn * together + i, count - 1)) for i in range(together)]
+            self._write_together([*map(value_of, run)], [*map(pixel_of, run)], channel)
+
+    def _write_together(
+        self, values: Sequence[Expr], pixels: Sequence[Pixel], channel: Expr, first_lane: int = 0
+    ) -> None:
+        task, lanes = self._task, self._vectors.lanes
+        vectors = Vectors(lanes * len(pixels))
+
+        def joined(parts: Sequence[Expr]) -> Expr:
+            return parts[0] if len(parts) == 1 else tirx.Shuffle(parts, [*range(vectors.lanes)])
+
+        tensors = enumerate(zip(self._buffers.operands, task.operands, strict=True))
         operands = [
-            T.bind(self._gather(buffer, stored.placement, offset, channel))
-            for buffer, stored, offset in zip(
-                self._buffers.operands, task.operands, pixel.operands, strict=True
+            T.bind(
+                joined(
+                    [self._gather(buffer, stored.placement, p.operands[i], channel) for p in pixels]
+                )
             )
+            for i, (buffer, stored) in tensors
         ]
-        value = apply_epilogue(self._epilogue, value, operands, vectors)
+        value = apply_epilogue(self._epilogue, joined(values), operands, vectors)
         placement, result = task.result.placement, self._buffers.result
         piece = self._side_by_side(placement)
-        for lane in range(first_lane // piece * piece, self._used_lanes, piece):
-            at = pixel.result + placement.offset(CHANNEL, channel + lane)
-            part = (
-                value
-                if piece == vectors.lanes
-                else tirx.Shuffle([value], list(range(lane, lane + piece)))
-            )
-            T.buffer_store(result, part, [ramp(at, piece)])
+        for start, pixel in zip(range(0, vectors.lanes, lanes), pixels, strict=True):
+            for lane in range(first_lane // piece * piece, self._used_lanes, piece):
+                at = pixel.result + placement.offset(CHANNEL, channel + lane)
+                own = [*range(start + lane, start + lane + piece)]
+                part = value if piece == vectors.lanes else tirx.Shuffle([value], own)
+                T.buffer_store(result, part, [ramp(at, piece)])
 
     def _side_by_side(self, placement: Placement) -> int:
         """How many lanes at a time are neighbours in memory."""

@@ -8,13 +8,13 @@ from targets.cpu.instructions import instruction_for, pair_products_for
 from targets.cpu.kernels.int8.centered import CenteredProducts
 from targets.cpu.kernels.int8.panel_jobs import Chunk, PanelJobs
 from targets.cpu.kernels.int8.plans import DensePlan, FilterPanels
-from targets.cpu.kernels.int8.products import WORD_BYTES, DirectProducts, Products, Sums
+from targets.cpu.kernels.int8.products import WORD_BYTES, DirectProducts, Products
 from targets.cpu.primitives.jobs import MIN_PARALLEL_WORK
 from targets.cpu.primitives.tensors import ResultWriter, flat_offset, unsimplified
 from targets.cpu.primitives.vectors import CACHE_LINE_BYTES, Vectors, prefetch
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvTask
-from targets.ir.expressions import Expr, in_kernel
+from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.rounding import ceil_div
 from targets.ir.views import CHANNEL
 from targets.tir.arithmetic import Arithmetic
@@ -62,12 +62,14 @@ class _DenseKernel:
 
     def _compute(self, panel: Expr, chunk: Chunk) -> None:
         plan, products, weights = self._plan, self._products, self._buffers.weights
+        rows, width, vectors = plan.tile.rows, self._filters.width, Vectors(self._cpu.lanes)
         start = let(panel * self._panel_bytes)
         group = panel // self._filters.count if self._shape.groups > 1 else 0
         # Over its tiles, a panel fetches the next one evenly, unless they all stay in cache.
         pace = unsimplified(tirx.truncdiv(products.step_bytes + chunk.count - 1, chunk.count))
-        tiles = min(ceil_div(self._shape.hinted.pixels, plan.tile.rows), plan.blocks)
+        tiles = min(ceil_div(self._shape.hinted.pixels, rows), plan.blocks)
         lines = ceil_div(products.step_bytes, CACHE_LINE_BYTES * tiles)
+        waiting = Arithmetic("local").array("int32", plan.blocks * rows * width)
         with T.serial(chunk.count) as block:
             index = unsimplified(chunk.first + block)
             ahead = unsimplified(start + self._panel_bytes + block * products.steps * pace)
@@ -76,21 +78,25 @@ class _DenseKernel:
                 for line in range(lines if plan.panels < self._panel_count else 0):
                     prefetch(weights, ahead + step * pace + line * CACHE_LINE_BYTES)
 
-            first = let(index * plan.tile.rows)
-            self._fetch_operands(first, panel)
+            self._fetch_operands(let(index * rows), panel)
             sums = products.multiply(index, chunk.slot(block), group, weights, start, fetch)
-            self._finish(sums, first, panel)
+            for i, value in enumerate(value for row in sums for value in row):
+                vectors.store(waiting, block * rows * width + i * vectors.lanes, value)
+        first = unsimplified(chunk.first * rows)
+        self._finish(waiting, first, smaller(self._pixels - first, chunk.count * rows), panel)
 
-    def _finish(self, sums: Sums, first: Expr, panel: Expr) -> None:
-        filters, rows, vectors = self._filters, self._plan.tile.rows, Vectors(self._cpu.lanes)
-        spilled = Arithmetic("local").array("int32", rows * filters.width)
-        for i, value in enumerate(value for row in sums for value in row):
-            vectors.store(spilled, i * vectors.lanes, value)
-        with T.serial(smaller(self._pixels - first, rows)) as row:
-            pixel = self._writer.flat_pixel(first + row)
-            with T.serial(filters.across) as v:
-                value = filters.wide.load(spilled, row * filters.width + v * filters.wide.lanes)
-                self._writer.write(value, pixel, filters.channel(panel, v))
+    def _finish(self, sums: Buffer, first: Expr, count: Expr, panel: Expr) -> None:
+        filters, writer = self._filters, self._writer
+        together = filters.pixels_together
+        together = min(together, self._pixels) if isinstance(self._pixels, int) else together
+        with T.serial(filters.across) as v:
+            writer.write_run(
+                unsimplified(count),
+                lambda row: filters.wide.load(sums, row * filters.width + v * filters.wide.lanes),
+                lambda row: writer.flat_pixel(first + row),
+                filters.channel(panel, v),
+                together,
+            )
 
     def _fetch_operands(self, first: Expr, panel: Expr) -> None:
         """The lines of a large result and of its residuals, while the sums hide the wait."""

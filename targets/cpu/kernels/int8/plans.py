@@ -13,6 +13,7 @@ from targets.cpu.kernels.int8.windows import Windows
 from targets.cpu.kernels.int8.winograd_transforms import MAX_CHANNELS, TRANSFORMS
 from targets.cpu.primitives.microkernel import MAX_ROWS, MAX_VECTORS, ChannelVectors, RegisterTile
 from targets.cpu.primitives.recoding import Recoding
+from targets.cpu.primitives.tensors import REGISTERS_TOGETHER
 from targets.cpu.primitives.vectors import Vectors
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvShape, ConvTask
@@ -86,6 +87,7 @@ class FilterPanels:
             ChannelVectors(filters, self.wide.lanes),
             self.width // self.wide.lanes,
         )
+        self.pixels_together = REGISTERS_TOGETHER * lanes // self.wide.lanes
         self.count = ceil_div(self._cover.count, self.across)
 
     def pack(self, matrices: np.ndarray) -> np.ndarray:

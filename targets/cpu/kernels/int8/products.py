@@ -16,7 +16,7 @@ from targets.cpu.primitives.recoding import Recoding
 from targets.cpu.primitives.vectors import Vectors
 from targets.ir.conv_task import ConvTask
 from targets.ir.dtypes import DType
-from targets.ir.expressions import Buffer, Expr, type_of
+from targets.ir.expressions import Buffer, Expr, lanes_of
 from targets.ir.rounding import round_up
 from targets.tir.loops import let
 
@@ -63,13 +63,18 @@ def packed_panels(headers: np.ndarray, panels: np.ndarray, depth: int, multiple:
     return np.concatenate([words, steps.view(np.int8)], axis=1)
 
 
+def widened_words(data: Expr) -> Expr:
+    """A vector of bytes, as words of two 16-bit integers."""
+    count = lanes_of(data)
+    return tirx.reinterpret(f"int32x{count // 2}", tirx.Cast(f"int16x{count}", data))
+
+
 def _widening(instruction: CpuInstruction) -> CpuInstruction:
     """It takes its right factor as pairs of bytes. Widening them hides behind the products."""
 
     def multiply_add(left: Expr, pairs: Expr, sums: Expr) -> Expr:
-        count = 2 * instruction.columns
-        halves = tirx.Cast(f"int16x{count}", tirx.reinterpret(f"int8x{count}", pairs))
-        return instruction.multiply_add(left, tirx.reinterpret(type_of(sums), halves), sums)
+        right = widened_words(tirx.reinterpret(f"int8x{2 * instruction.columns}", pairs))
+        return instruction.multiply_add(left, right, sums)
 
     return replace(instruction, multiply_add=multiply_add)
 

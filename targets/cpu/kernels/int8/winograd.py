@@ -231,8 +231,11 @@ class _WinogradKernel:
             for j, value in enumerate(self._transforms.of_output(row)):
                 true = self._transforms.unscaled(vectors.materialize(value), vectors)
                 vectors.store(done, at(i, j, v * vectors.lanes), true)
-        with T.serial(height) as i, T.serial(width) as j:
-            pixel = self._writer.pixel(image, top + i, left + j)
-            with T.serial(filters.across) as v:
-                value = filters.wide.load(done, at(i, j, v * filters.wide.lanes))
-                self._writer.write(value, pixel, filters.channel(panel, v))
+        with T.serial(filters.across) as v, T.serial(height) as i:
+            self._writer.write_run(
+                width,
+                lambda j: filters.wide.load(done, at(i, j, v * filters.wide.lanes)),
+                lambda j: self._writer.pixel(image, top + i, left + j),
+                filters.channel(panel, v),
+                min(size, filters.pixels_together),
+            )
