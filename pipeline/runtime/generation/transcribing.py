@@ -16,34 +16,13 @@ from pipeline.runtime.generation.steps import Decoder, IdleCaches, Rows
 from pipeline.runtime.generation.text import Vocabulary
 from pipeline.runtime.generation.timestamps import TimestampSampler, log_sum_exp, settled
 from pipeline.runtime.processing.log_mel import log_mel
+from pipeline.runtime.processing.recordings import Recording
 
 # Whisper invents words for a pause. These are its authors' bounds for leaving a window out: the
 # chance that it gives to "no speech", and its mean log-probability of the words.
 _LIKELY_SILENCE, _UNLIKELY_WORDS = 0.6, -1.0
-# About three steps of 16-bit sound.
-_SILENT_AMPLITUDE = 1e-4
-
-
-class _Recording:
-    """Holds little more than the window that is being transcribed."""
-
-    def __init__(self, blocks: Iterator[np.ndarray], window_samples: int) -> None:
-        self._blocks, self._size = blocks, window_samples
-        self._samples = np.empty(0, np.float32)
-        self.advance(0)
-
-    @property
-    def window(self) -> np.ndarray:
-        return self._samples[: self._size]
-
-    @property
-    def is_last(self) -> bool:
-        return len(self._samples) <= self._size
-
-    def advance(self, count: int) -> None:
-        self._samples = self._samples[count:]
-        while self.is_last and (block := next(self._blocks, None)) is not None:
-            self._samples = np.concatenate([self._samples, block])
+# For a window of a long sound whose words go round in circles until the context is full.
+_RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 
 
 class Transcriber:
@@ -76,7 +55,7 @@ class Transcriber:
                 f"sound needs the package {error.name}.\nRun `pip install soundfile soxr`."
             ) from error
         blocks = sound_blocks(sound, self._speech.sampling_rate, options.sampling_rate)
-        recording = _Recording(blocks, self._speech.window_samples)
+        recording = Recording(blocks, self._speech.sampling_rate, self._speech.window_samples)
         if recording.is_last:
             return self._run(job, log_mel(recording.window, self._speech)[None])
         if self._speech.no_timestamps_token is None:
@@ -86,10 +65,10 @@ class Transcriber:
             )
         return self._run(job, recording)
 
-    def _run(self, job: "_Transcription", sound: np.ndarray | _Recording) -> Pieces:
+    def _run(self, job: "_Transcription", sound: np.ndarray | Recording) -> Pieces:
         with self._caches.borrowed() as rows:
             pieces = (
-                job.long(rows, sound) if isinstance(sound, _Recording) else job.short(rows, sound)
+                job.long(rows, sound) if isinstance(sound, Recording) else job.short(rows, sound)
             )
             if not job.draft.stop_reason:
                 yield from pieces
@@ -109,7 +88,9 @@ class _Transcription:
     ) -> None:
         assert generation.speech
         self._generation, self._speech, self._options = generation, generation.speech, options
-        self._random, self._input_name = random_source(options.seed, row), input_name
+        # Greedy decoding gives the same text each time, even if a window is sampled again.
+        seed = options.seed if options.decoding.temperature else options.seed or 0
+        self._random, self._input_name = random_source(seed, row), input_name
         self._task = _task_token(self._speech, options.translate)
         self.language = _language_code(self._speech, options.language or self._speech.language)
         self.draft = Draft(generation, vocabulary, options, options.decoding.max_new_tokens)
@@ -128,7 +109,8 @@ class _Transcription:
                 return
         yield self.draft.finish("context")
 
-    def long(self, rows: Rows, recording: _Recording) -> Iterator[str]:
+    def long(self, rows: Rows, recording: Recording) -> Iterator[str]:
+        recording.skip_pause()
         while len(window := recording.window):
             words, covered = settled(
                 self._timed_tokens(rows, window), self._speech, len(window), recording.is_last
@@ -138,36 +120,45 @@ class _Transcription:
                 if self.draft.stop_reason:
                     return
             recording.advance(covered)
+            recording.skip_pause()
         yield self.draft.finish("end")
 
     def _timed_tokens(self, rows: Rows, window: np.ndarray) -> list[int]:
         """A window without speech has none."""
-        if np.abs(window).max() < _SILENT_AMPLITUDE:
-            return []
         assert self._speech.no_timestamps_token is not None
         rows.encode({self._input_name: log_mel(window, self._speech)[None]})
         (logits,) = rows.start([self._generation.start_tokens])
         silence = np.exp(logits[self._speech.no_timestamps_token - 1] - log_sum_exp(logits))
-        language, is_doubtful = (
-            self.language or self._heard_language(rows),
+        is_doubtful, language = (
             silence > _LIKELY_SILENCE,
+            self.language or self._heard_language(rows),
         )
-        tokens, confidence = [], 0.0
-        for token, scores in self._tokens(rows, self._prompt(language), TimestampSampler):
-            tokens.append(token)
-            confidence += scores[token] - log_sum_exp(scores) if is_doubtful else 0
-        if confidence < _UNLIKELY_WORDS * len(tokens):
-            return []
-        self.language = language
-        return [token for token in tokens if token not in self._generation.end_tokens]
+        if not is_doubtful:
+            self.language = language
+        for temperature in (None, *_RETRY_TEMPERATURES):
+            tokens, confidence = [], 0.0
+            for token, scores in self._tokens(
+                rows, self._prompt(language), TimestampSampler, temperature
+            ):
+                tokens.append(token)
+                confidence += scores[token] - log_sum_exp(scores) if is_doubtful else 0
+            has_ended = tokens[-1] in self._generation.end_tokens
+            if is_doubtful and (not has_ended or confidence < _UNLIKELY_WORDS * len(tokens)):
+                return []
+            if has_ended:
+                return tokens[:-1]
+        return tokens
 
     def _tokens(
-        self, rows: Rows, prompt: list[int], kind: type[Sampler]
+        self, rows: Rows, prompt: list[int], kind: type[Sampler], temperature: float | None = None
     ) -> Generator[tuple[int, np.ndarray], None, None]:
         """Each with the logits that it was chosen from, up to the end token or a full context."""
-        room = self._generation.context_length - len(prompt)
-        least = max(0, self._options.decoding.min_new_tokens - len(self.draft.tokens))
-        decoding = dataclasses.replace(self._options.decoding, min_new_tokens=least)
+        room, decoding = self._generation.context_length - len(prompt), self._options.decoding
+        decoding = dataclasses.replace(
+            decoding,
+            min_new_tokens=max(0, decoding.min_new_tokens - len(self.draft.tokens)),
+            temperature=max(decoding.temperature, temperature or 0),
+        )
         sampler, token = kind(self._generation, decoding, prompt, room, self._random), None
         for _ in range(room):
             (logits,) = rows.start([prompt]) if token is None else rows.step([token])

@@ -5,6 +5,7 @@ import soundfile
 from pipeline.errors import PipelineError
 from pipeline.runtime.format.generation import Speech
 from pipeline.runtime.processing.log_mel import log_mel
+from pipeline.runtime.processing.recordings import Recording
 from pipeline.runtime.processing.sound_files import sound_blocks
 
 
@@ -70,3 +71,20 @@ def test_the_features_are_those_of_transformers(bins, length):
     np.testing.assert_allclose(
         log_mel(samples, Speech(16000, 48000, 400, 160, bins)), expected, atol=1e-4
     )
+
+
+def test_a_long_pause_is_skipped_but_not_speech_that_is_quiet():
+    rate = 8000
+    noise = np.random.default_rng(0).normal(0, 0.002, 70 * rate)
+    syllables = 0.02 * tone(rate, 9) * (np.arange(9 * rate) % 3200 < 1600)
+    parts = np.zeros(5 * rate), noise, syllables + noise[: 9 * rate], 50 * syllables, noise
+    sound = np.concatenate(parts)
+    recording = Recording(iter(np.array_split(sound, 50)), rate, 30 * rate)
+    recording.skip_pause()
+    np.testing.assert_array_equal(recording.window, sound[int(4.5 * rate) :][: 30 * rate])
+    recording.advance(rate)
+    recording.skip_pause()
+    np.testing.assert_array_equal(recording.window, sound[int(74.5 * rate) :][: 30 * rate])
+    recording.advance(19 * rate)
+    recording.skip_pause()
+    assert recording.is_last and not len(recording.window)
