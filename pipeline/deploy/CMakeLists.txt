@@ -1,4 +1,4 @@
-# Builds the library `tvmp`, and the example. In your own project:
+# Builds the library `tvmp`, and the examples. In your own project:
 #   add_subdirectory(path/to/bundle tvmp)
 #   target_link_libraries(app PRIVATE tvmp)
 cmake_minimum_required(VERSION 3.18)
@@ -7,8 +7,7 @@ project(tvmp LANGUAGES CXX)
 find_package(Threads REQUIRED)
 
 add_library(tvmp STATIC cpp/archive.cc cpp/checksums.cc cpp/guards.cc cpp/gpus.cc cpp/machine.cc
-                        cpp/model.cc cpp/probe.cc
-                        cpp/signature.cc)
+                        cpp/model.cc cpp/probe.cc cpp/sequence.cc cpp/signature.cc)
 set_target_properties(tvmp PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_compile_features(tvmp PUBLIC cxx_std_17)
 target_include_directories(tvmp PUBLIC cpp/include)
@@ -27,6 +26,8 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   endif()
   add_executable(example cpp/example.cc cpp/npy.cc)
   target_link_libraries(example PRIVATE tvmp)
+  add_executable(step_tokens cpp/step_tokens.cc)
+  target_link_libraries(step_tokens PRIVATE tvmp)
   # So that a bundle which was built in its own build/ still runs after it is moved.
-  set_target_properties(example PROPERTIES BUILD_RPATH "$ORIGIN/../lib")
+  set_target_properties(example step_tokens PROPERTIES BUILD_RPATH "$ORIGIN/../lib")
 endif()

@@ -11,7 +11,9 @@ namespace tvmp {
 
 class ThreadPool {
  public:
-  ThreadPool(const Archive& archive, const ModelLibrary& library, int threads) {
+  // The libraries of one artifact have the same code for a pool, so each can use a `sibling`'s.
+  ThreadPool(const Archive& archive, const ModelLibrary& library, int threads,
+             const ThreadPool* sibling) {
     const auto symbol = [&](const char* name) {
       if (void* found = dlsym(library.symbols, name)) return found;
       archive.RefuseAsDamaged(std::string("its library lacks ") + name);
@@ -19,7 +21,7 @@ class ThreadPool {
     const auto create = reinterpret_cast<void* (*)(int)>(symbol("tvmp_pool_create"));
     const auto destroy = reinterpret_cast<void (*)(void*)>(symbol("tvmp_pool_destroy"));
     use_ = reinterpret_cast<void (*)(void*)>(symbol("tvmp_pool_use"));
-    pool_.reset(create(threads), destroy);
+    pool_ = sibling ? sibling->pool_ : std::shared_ptr<void>(create(threads), destroy);
   }
 
   // The calling thread's kernels run on the pool for as long as this lives.

@@ -29,29 +29,38 @@ class Replays {
   }
 
   // Nothing if the call has to be made on the virtual machine.
-  std::optional<std::vector<Tensor>> Run(const std::vector<TensorView>& inputs) const {
+  std::optional<std::vector<Tensor>> Run(const States& states, const States& updated,
+                                         const std::vector<TensorView>& inputs) const {
     if (!run_.defined()) return std::nullopt;
     std::vector<ffi::Any> described;
+    for (const ffi::Tensor& state : states) {
+      described.insert(described.end(), {state.dtype(), ffi::Shape(state.shape())});
+    }
     for (const TensorView& input : inputs) {
       described.insert(described.end(), {input.dtype, ffi::Shape(input.shape)});
     }
     const auto plan = Call(prepare_, described).as<ffi::Array<ffi::Any>>();
     if (!plan) return std::nullopt;
     std::vector<ffi::Any> call{(*plan)[0], nullptr, true};
+    for (const ffi::Tensor& state : states) call.push_back(OnGpu(state));
     for (const TensorView& input : inputs) call.push_back(At(input.data));
     std::vector<Tensor> outputs;
-    for (size_t i = 1; i < plan->size(); i += 2) {
+    for (size_t i = 1; i < plan->size() - 2 * updated.size(); i += 2) {
       const auto dtype = (*plan)[i].cast<std::string>();
       const auto sizes = (*plan)[i + 1].cast<ffi::Shape>();
       const std::vector<int64_t> shape(sizes.begin(), sizes.end());
       outputs.push_back({dtype, shape, std::vector<std::byte>(ByteSize(dtype, shape))});
     }
     for (const Tensor& output : outputs) call.push_back(At(output.bytes.data()));
+    for (const ffi::Tensor& state : updated) call.push_back(OnGpu(state));
     return Call(run_, call).cast<bool>() ? std::optional(std::move(outputs)) : std::nullopt;
   }
 
  private:
   static ffi::Any At(const void* on_host) { return const_cast<void*>(on_host); }
+  static ffi::Any OnGpu(const ffi::Tensor& each) {
+    return reinterpret_cast<int64_t>(each.data_ptr());
+  }
 
   static ffi::Any Call(const ffi::Function& function, const std::vector<ffi::Any>& given) {
     const std::vector<ffi::AnyView> arguments(given.begin(), given.end());
@@ -79,6 +88,7 @@ class InDefaultStream {
 
 // The machine's pool of buffers, and its reading back, know of no stream but the default one.
 inline std::vector<Tensor> RunOnGpuMachine(const Program& program, Machine& machine,
+                                           const States& states,
                                            const std::vector<TensorView>& inputs) {
   const InDefaultStream in_use(program.device().device_id);
   machine.inputs.resize(inputs.size());
@@ -86,10 +96,12 @@ inline std::vector<Tensor> RunOnGpuMachine(const Program& program, Machine& mach
   const auto call = [&] {
     // TVM lets a second thread launch a kernel before the first has raised its shared memory.
     const std::lock_guard lock(*program.library().launching);
-    return program.Call(machine.main, machine.inputs);
+    return program.Call(machine.main, states, machine.inputs);
   };
   std::vector<Tensor> outputs;
-  for (const ffi::Tensor& result : program.Listed(call())) outputs.push_back(Downloaded(result));
+  for (const ffi::Tensor& result : program.Listed(call(), states))
+    outputs.push_back(Downloaded(result));
+  if (!states.empty()) cuda::Call("cuStreamSynchronize", nullptr);  // Any stream may use them next.
   return outputs;
 }
 

@@ -1,6 +1,7 @@
 // What running needs of an artifact's manifest. See the manual's page on the artifact.
 //
-// This, libraries.h and gpu_runs.h are parts of model.cc, so that TVM's headers are compiled once.
+// This and the other headers that use TVM are parts of model.cc, so that TVM's headers are compiled
+// once.
 
 #pragma once
 
@@ -38,6 +39,13 @@ struct Code {
   std::vector<Weight> weights;
 };
 
+// Without an `initial` value, it starts as zeros.
+struct StateInfo {
+  TensorSpec spec;
+  std::optional<Weight> initial;
+};
+
+// With `entries`, it describes the first as a caller sees it, and theirs say how to run them.
 struct Manifest {
   std::vector<TensorSpec> inputs, outputs;
   bool uses_random = false;
@@ -48,6 +56,15 @@ struct Manifest {
   std::vector<Code> codes;
   std::optional<Probe> probe;
   std::string weights_checksum;
+  std::optional<Generation> generation;
+  std::vector<StateInfo> states;
+  std::vector<Manifest> entries;
+
+  // Of an entry point: its name, the states that are its first inputs, and for each of its last
+  // outputs the input whose memory takes it.
+  std::string name;
+  std::vector<std::string> state_names;
+  std::vector<size_t> updated;
 };
 
 namespace json {
@@ -62,6 +79,11 @@ inline Value At(const Value& object, const char* key) {
 
 inline Value At(const Value& object, const char* key, const Value& otherwise) {
   return object.cast<Object>().Get(tvm::ffi::String(key)).value_or(otherwise);
+}
+
+// A list that is left out is empty.
+inline Array ItemsOf(const Value& object, const char* key) {
+  return At(object, key, Array()).cast<Array>();
 }
 
 template <typename T>
@@ -95,7 +117,7 @@ inline std::vector<TensorSpec> ReadSpecs(const json::Value& list) {
       const auto fixed = size.as<int64_t>();
       spec.shape.push_back(fixed ? Axis{*fixed, ""} : Axis{-1, json::Text(size)});
     }
-    for (const json::Value& guard : json::At(entry, "guards", json::Array()).cast<json::Array>()) {
+    for (const json::Value& guard : json::ItemsOf(entry, "guards")) {
       spec.guards.push_back({ReadTerm(json::At(guard, "condition")),
                              json::Text(json::At(guard, "text")),
                              json::Text(json::At(guard, "origin"))});
@@ -134,7 +156,7 @@ inline std::vector<Plan> ReadPlans(const json::Value& target) {
     return json::ListOf<int64_t>(json::At(owner, "architectures"));
   };
   std::vector<Plan> plans;
-  for (const json::Value& plan : json::At(target, "plans", json::Array()).cast<json::Array>()) {
+  for (const json::Value& plan : json::ItemsOf(target, "plans")) {
     plans.push_back({architectures(plan), json::At(plan, "minimum_driver").cast<int64_t>(),
                      json::At(plan, "runs_on_later").cast<bool>()});
   }
@@ -143,9 +165,8 @@ inline std::vector<Plan> ReadPlans(const json::Value& target) {
   return plans;
 }
 
-inline Code ReadCode(const Archive& archive, const json::Value& root, const std::string& member,
-                     const json::Value& weights) {
-  Code code{member, json::Text(json::At(json::At(root, "sha256"), member.c_str())), {}};
+inline std::vector<Weight> ReadWeights(const Archive& archive, const json::Value& weights) {
+  std::vector<Weight> table;
   const size_t available = archive.Find("weights.bin").content.size();
   for (const json::Value& entry : weights.cast<json::Array>()) {
     const json::Value moves = json::At(entry, "moves", nullptr);
@@ -159,8 +180,8 @@ inline Code ReadCode(const Archive& archive, const json::Value& root, const std:
       const auto origin = derived.cast<json::Array>();
       weight.derived_by = json::Text(origin[0]);
       weight.source = origin[1].cast<int64_t>();
-      if (weight.source >= code.weights.size()) archive.RefuseAsDamaged("a weight has no source");
-      code.weights.push_back(weight);
+      if (weight.source >= table.size()) archive.RefuseAsDamaged("a weight has no source");
+      table.push_back(weight);
       continue;
     }
     // One that is rearranged is checked as it is read.
@@ -168,9 +189,9 @@ inline Code ReadCode(const Archive& archive, const json::Value& root, const std:
     if (bytes > 0 && (weight.offset > available || bytes > available - weight.offset)) {
       archive.RefuseAsDamaged("a weight lies outside weights.bin");
     }
-    code.weights.push_back(weight);
+    table.push_back(weight);
   }
-  return code;
+  return table;
 }
 
 // A weight that is stored in another layout.
@@ -201,8 +222,8 @@ inline std::vector<char> Rearranged(const Archive& archive, const Weight& weight
 }
 
 inline Probe ReadProbe(const Archive& archive, const json::Value& description,
-                       const std::vector<TensorSpec>& outputs) {
-  Probe probe{{}, {}, archive.Find("probe.bin").content};
+                       const std::vector<TensorSpec>& outputs, const std::string& member) {
+  Probe probe{{}, {}, archive.Find(member).content};
   const auto number = [](const json::Value& entry, const char* key) {
     return static_cast<size_t>(json::At(entry, key).cast<int64_t>());
   };
@@ -224,37 +245,102 @@ inline Probe ReadProbe(const Archive& archive, const json::Value& description,
   return probe;
 }
 
-// Checks every member of the archive, and loads no code.
-inline Manifest ReadManifest(const Archive& archive) try {
-  const auto& [text, crc] = archive.Find("manifest.json");
-  if (Crc32(text) != crc) archive.RefuseAsDamaged("manifest.json does not match its checksum");
-  const json::Value root = tvm::ffi::json::Parse(std::string(text));
-  CheckVersions(root);
-  CheckMembers(archive, json::At(root, "sha256"));
-
+// Its code is in `code_folder` of the archive, and its probe in `folder`.
+inline Manifest ReadRunnable(const Archive& archive, const json::Value& description,
+                             const json::Value& checksums, const std::string& code_folder,
+                             const std::string& folder) {
   Manifest manifest;
-  const json::Value target = json::At(root, "target");
-  manifest.inputs = ReadSpecs(json::At(root, "inputs"));
-  manifest.outputs = ReadSpecs(json::At(root, "outputs"));
-  manifest.uses_random = json::At(root, "draws", false).cast<bool>();
+  const json::Value target = json::At(description, "target");
+  manifest.inputs = ReadSpecs(json::At(description, "inputs"));
+  manifest.outputs = ReadSpecs(json::At(description, "outputs"));
+  manifest.uses_random = json::At(description, "draws", false).cast<bool>();
   manifest.kind = json::Text(json::At(target, "kind"));
   manifest.machine = json::Text(json::At(target, "machine"));
   manifest.cpu_features = json::ListOf<std::string>(json::At(target, "cpu_features"));
   manifest.plans = ReadPlans(target);
-  manifest.weights_checksum = json::Text(json::At(json::At(root, "sha256"), "weights.bin"));
-  manifest.codes.push_back(ReadCode(archive, root, "library.so", json::At(root, "weights")));
-  for (const json::Value& plan : json::At(root, "other_plans", json::Array()).cast<json::Array>()) {
-    const std::string member = json::Text(json::At(plan, "library"));
-    manifest.codes.push_back(ReadCode(archive, root, member, json::At(plan, "weights")));
+  manifest.weights_checksum = json::Text(json::At(checksums, "weights.bin"));
+  const auto add_code = [&](const std::string& library, const json::Value& owner) {
+    const std::string member = code_folder + library;
+    manifest.codes.push_back({member, json::Text(json::At(checksums, member.c_str())),
+                              ReadWeights(archive, json::At(owner, "weights"))});
+  };
+  add_code("library.so", description);
+  for (const json::Value& plan : json::ItemsOf(description, "other_plans")) {
+    add_code(json::Text(json::At(plan, "library")), plan);
   }
-  if (const json::Value probe = json::At(root, "probe", nullptr); probe != nullptr) {
-    manifest.probe = ReadProbe(archive, probe, manifest.outputs);
+  if (const json::Value probe = json::At(description, "probe", nullptr); probe != nullptr) {
+    manifest.probe = ReadProbe(archive, probe, manifest.outputs, folder + "probe.bin");
   }
   const auto is_empty = [](const Plan& plan) { return plan.architectures.empty(); };
   const bool has_plans = manifest.plans.size() == manifest.codes.size() &&
                          std::none_of(manifest.plans.begin(), manifest.plans.end(), is_empty);
   if (manifest.kind != "cpu" && (manifest.kind != "cuda" || !has_plans)) {
     archive.RefuseAsDamaged("its target is unknown");
+  }
+  return manifest;
+}
+
+inline std::vector<StateInfo> ReadStates(const Archive& archive, const json::Array& list) {
+  std::vector<StateInfo> states;
+  for (const TensorSpec& spec : ReadSpecs(list)) {
+    const json::Value initial = json::At(list[states.size()], "initial", nullptr);
+    StateInfo& state = states.emplace_back(StateInfo{spec, std::nullopt});
+    if (initial == nullptr) continue;
+    state.initial = ReadWeights(archive, json::Array{initial})[0];
+    const std::vector<int64_t>& shape = state.initial->shape;
+    const auto fits = [](int64_t have, const Axis& want) { return have == 1 || have == want.size; };
+    if (state.initial->dtype != spec.dtype || !state.initial->moves.empty() ||
+        shape.size() > spec.shape.size() ||
+        !std::equal(shape.rbegin(), shape.rend(), spec.shape.rbegin(), fits)) {
+      archive.RefuseAsDamaged("the first value of a state does not fit it");
+    }
+  }
+  return states;
+}
+
+inline Manifest ReadEntry(const Archive& archive, const json::Value& entry,
+                          const json::Value& checksums, size_t position) {
+  const std::string folder = "entries/" + std::to_string(position) + '/';
+  const json::Value description = json::At(entry, "manifest");
+  Manifest manifest = ReadRunnable(archive, description, checksums, position ? folder : "", folder);
+  manifest.name = json::Text(json::At(entry, "name"));
+  manifest.state_names = json::ListOf<std::string>(json::At(entry, "states"));
+  for (const json::Value& update : json::ItemsOf(description, "updates")) {
+    manifest.updated.push_back(json::ListOf<int64_t>(update).at(1));
+  }
+  const size_t count = manifest.state_names.size();
+  const auto is_no_state = [&](size_t input) { return input >= count; };
+  if (count > manifest.inputs.size() || manifest.updated.size() > manifest.outputs.size() ||
+      std::any_of(manifest.updated.begin(), manifest.updated.end(), is_no_state)) {
+    archive.RefuseAsDamaged("an entry point does not fit its states");
+  }
+  return manifest;
+}
+
+inline std::optional<Generation> ReadGeneration(const json::Value& root) {
+  const json::Value processing = json::At(root, "processing", json::Object());
+  const json::Value generation = json::At(processing, "generation", nullptr);
+  if (generation == nullptr) return std::nullopt;
+  return Generation{json::At(generation, "vocabulary_size").cast<int64_t>(),
+                    json::At(generation, "context_length").cast<int64_t>(),
+                    json::ListOf<int64_t>(json::At(generation, "start_tokens")),
+                    json::ListOf<int64_t>(json::At(generation, "end_tokens"))};
+}
+
+// Checks every member of the archive, and loads no code.
+inline Manifest ReadManifest(const Archive& archive) try {
+  const auto& [text, crc] = archive.Find("manifest.json");
+  if (Crc32(text) != crc) archive.RefuseAsDamaged("manifest.json does not match its checksum");
+  const json::Value root = tvm::ffi::json::Parse(std::string(text));
+  CheckVersions(root);
+  const json::Value checksums = json::At(root, "sha256");
+  CheckMembers(archive, checksums);
+
+  Manifest manifest = ReadRunnable(archive, root, checksums, "", "");
+  manifest.generation = ReadGeneration(root);
+  manifest.states = ReadStates(archive, json::ItemsOf(root, "states"));
+  for (const json::Value& entry : json::ItemsOf(root, "entries")) {
+    manifest.entries.push_back(ReadEntry(archive, entry, checksums, manifest.entries.size()));
   }
   return manifest;
 } catch (const tvm::ffi::Error& error) {

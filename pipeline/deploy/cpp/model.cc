@@ -1,26 +1,16 @@
-// A model's life: it opens the artifact, binds to a device, and lends each call what it needs.
+// The interface of Model and State. All that uses TVM's headers is compiled here, once.
 
-#include <atomic>
-#include <cstdio>
-#include <optional>
-#include <set>
-#include <utility>
+#include <deque>
 
-#include "cpu_threads.h"
-#include "failures.h"
-#include "gpu_runs.h"
-#include "gpus.h"
-#include "machine.h"
-#include "program.h"
+#include "entry.h"
 #include "signature.h"
+#include "state_store.h"
 #include "tvmp.h"
 
 namespace tvmp {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-// TVM's pool keeps freed buffers by size, so ever-changing shapes would grow it without end.
-constexpr size_t kShapesKept = 16;
 
 // Returns the GPU's index, or -1 for any.
 int CheckOptions(const Options& options, const std::string& target_kind) {
@@ -43,192 +33,157 @@ int CheckOptions(const Options& options, const std::string& target_kind) {
 class Model::Implementation {
  public:
   Implementation(const std::string& path, const Options& options)
-      : archive_(path, options.share_weights),
-        manifest_(ReadManifest(archive_)),
-        seed_(options.seed),
-        wanted_gpu_(CheckOptions(options, manifest_.kind)),
-        program_(archive_, manifest_, options.share_weights) {
-    archive_.Release("source/model.data");
-    CheckHost(manifest_.machine, manifest_.cpu_features);
-    // A GPU waits for the first call, so that the program may fork until then.
-    if (OnGpu()) {
-      CheckDriver(manifest_.plans);
-      return;
+      : archive(path, options.share_weights), manifest(ReadManifest(archive)), seed(options.seed) {
+    const int wanted_gpu = CheckOptions(options, manifest.kind);
+    archive.Release("source/model.data");
+    std::vector<const Entry*> earlier;
+    const auto add = [&](const Manifest& own) {
+      earlier.push_back(&entries.emplace_back(archive, own, options, wanted_gpu, earlier));
+    };
+    if (manifest.entries.empty()) add(manifest);
+    for (const Manifest& own : manifest.entries) {
+      add(own);
+      entry_specs.push_back({own.name,
+                             {own.inputs.begin() + own.state_names.size(), own.inputs.end()},
+                             {own.outputs.begin(), own.outputs.end() - own.updated.size()}});
     }
-    OnDevice([&] { program_.Load(manifest_.codes[0], {kDLCPU, 0}); });
-    pool_.emplace(archive_, program_.library(),
-                  options.threads > 0 ? options.threads : DefaultThreads());
+    for (const StateInfo& state : manifest.states) state_specs.push_back(state.spec);
   }
 
+  // Later entry points use the weights of earlier ones.
   ~Implementation() {
-    if (!program_.is_loaded()) return;
-    try {
-      OnDevice([&] {
-        if (OnGpu()) cuda::Call("cuStreamSynchronize", nullptr);
-        replays_.reset();
-        idle_.clear();  // A virtual machine holds its last results.
-        program_.TakeWeights();
-        program_.ReleaseUnused();
-      });
-    } catch (const Error&) {
-      // After a fault or a fork, or at the exit, nothing can be freed. TVM's own runtime, which
-      // format 1 uses, would abort.
-      new auto(std::make_tuple(std::move(idle_), std::move(replays_), program_.TakeWeights()));
-    }
+    while (!entries.empty()) entries.pop_back();
   }
 
-  const Manifest& manifest() const { return manifest_; }
-
-  const std::string& device() { return BindToGpu(), device_name_; }
-
-  std::vector<Tensor> Run(std::vector<TensorView> inputs) {
-    CheckInputs(manifest_.inputs, inputs);
-    BindToGpu();
-    const int64_t random_state[] = {seed_, manifest_.uses_random ? runs_++ : 0};
-    if (manifest_.uses_random) inputs.push_back({"int64", {2}, random_state});
-    return Execute(inputs);
+  // Returns the first entry point.
+  Entry& Bound() {
+    for (Entry& entry : entries) entry.BindToGpu();
+    return entries.front();
   }
 
- private:
-  bool OnGpu() const { return manifest_.kind == "cuda"; }
+  const Archive archive;
+  const Manifest manifest;
+  const int64_t seed;
+  std::deque<Entry> entries;
+  std::vector<EntrySpec> entry_specs;
+  std::vector<TensorSpec> state_specs;
+  std::atomic<int64_t> runs{0};
+};
 
-  void BindToGpu() {
-    if (!OnGpu() || is_bound_) return;
-    const std::lock_guard lock(binding_);
-    if (is_bound_) return;
-    gpu_ = ChooseGpu(wanted_gpu_, manifest_.plans);
-    device_name_ = gpu_.is_emulated() ? "emulator" : "cuda:" + std::to_string(gpu_.index);
-    std::string fault = LoadAndProbe();
-    // Code for one architecture alone has `wgmma`. The plan with `mma` can take its place.
-    if (const auto spare = SparePlan(manifest_.plans, gpu_); spare && !fault.empty()) {
-      gpu_.plan = *spare;
-      if (LoadAndProbe().empty()) {
-        std::fprintf(stderr,
-                     "warning: %s runs a slower plan, because its own failed the probe: %s\n",
-                     device_name_.c_str(), std::exchange(fault, "").c_str());
+class State::Implementation {
+ public:
+  Implementation(std::shared_ptr<Model::Implementation> owner, const Sizes& sizes)
+      : model(std::move(owner)),
+        store(
+            model->archive, model->manifest.states, [this]() -> Entry& { return model->Bound(); },
+            sizes) {}
+
+  std::vector<Tensor> Run(const std::vector<TensorView>& inputs, const std::string& name) {
+    std::string names;
+    for (size_t i = 0; i < model->entry_specs.size(); i++) {
+      const EntrySpec& spec = model->entry_specs[i];
+      names += (i ? ", \"" : "\"") + spec.name + '"';
+      if (!name.empty() && name != spec.name) continue;
+      Entry& entry = model->entries[i];
+      const States states = store.ForCall(entry.manifest(), inputs);
+      model->Bound();
+      try {
+        return entry.Run(states, inputs, model->seed, entry.manifest().uses_random ? runs++ : 0);
+      } catch (const std::exception& error) {
+        if (!entry.manifest().updated.empty()) store.Spoil(error.what());
+        throw;
       }
     }
-    if (!fault.empty()) {
-      throw DeviceError("the model failed its probe on " + device_name_ +
-                        ", so it will not run there: " + fault);
-    }
-    is_bound_ = true;
+    throw InputError("the model has no entry point \"" + name + "\".\nIt has " + names + '.');
   }
 
-  // Returns the probe's complaint, if it has one.
-  std::string LoadAndProbe() {
-    OnDevice([&] {
-      replays_.reset();
-      program_.Load(manifest_.codes[gpu_.plan], {kDLCUDA, gpu_.index});
-      replays_.emplace(program_);
-    });
-    if (!manifest_.probe) return "";
-    const std::string fault =
-        ProbeFault(*manifest_.probe, gpu_, manifest_.codes[gpu_.plan].checksum,
-                   [&](const std::vector<TensorView>& inputs) { return Execute(inputs); });
-    OnDevice([&] {  // The model keeps no buffers for the probe's sizes.
-      idle_.clear();
-      replays_.emplace(program_);
-      program_.ReleaseUnused();
-    });
-    return fault;
-  }
-
-  std::vector<Tensor> Execute(const std::vector<TensorView>& inputs) {
-    std::optional<std::vector<Tensor>> outputs;
-    OnDevice([&] {
-      if (OnGpu() && (outputs = replays_->Run(inputs))) return;
-      Machine machine = TakeMachine();
-      outputs = OnGpu() ? RunOnGpuMachine(program_, machine, inputs) : RunOnCpu(machine, inputs);
-      const std::lock_guard lock(mutex_);
-      idle_.push_back(std::move(machine));
-      LimitPool(inputs, *outputs);
-    });
-    return *std::move(outputs);
-  }
-
-  template <typename Work>
-  void OnDevice(Work work) {
-    std::optional<InContext> in_context;
-    if (OnGpu()) in_context.emplace(gpu_);
-    try {
-      work();
-    } catch (const ffi::Error& error) {
-      Explain(error, device_name_);
-    }
-  }
-
-  std::vector<Tensor> RunOnCpu(Machine& machine, const std::vector<TensorView>& inputs) {
-    machine.inputs.resize(inputs.size());
-    for (size_t i = 0; i < inputs.size(); i++)
-      Upload(inputs[i], program_.device(), machine.inputs[i]);
-    const auto call = [&] {
-      const ThreadPool::InUse in_use(*pool_);
-      return program_.Call(machine.main, machine.inputs);
-    };
-    std::vector<Tensor> outputs;
-    for (const ffi::Tensor& result : program_.Listed(call())) {
-      outputs.push_back(CopyOf(result, result.data_ptr()));
-    }
-    return outputs;
-  }
-
-  Machine TakeMachine() {
-    if (const std::lock_guard lock(mutex_); !idle_.empty()) {
-      Machine machine = std::move(idle_.back());
-      idle_.pop_back();
-      return machine;
-    }
-    return Machine(program_);
-  }
-
-  void LimitPool(const std::vector<TensorView>& inputs, const std::vector<Tensor>& outputs) {
-    std::vector<int64_t> sizes;
-    for (const auto& each : inputs) sizes.insert(sizes.end(), each.shape.begin(), each.shape.end());
-    for (const auto& each : outputs)
-      sizes.insert(sizes.end(), each.shape.begin(), each.shape.end());
-    shapes_seen_.insert(std::move(sizes));
-    if (shapes_seen_.size() > kShapesKept) {
-      shapes_seen_.clear();
-      program_.ReleaseUnused();
-    }
-  }
-
-  const Archive archive_;
-  const Manifest manifest_;
-  const int64_t seed_;
-  const int wanted_gpu_;
-  std::atomic<int64_t> runs_{0};
-  std::mutex binding_;
-  std::atomic<bool> is_bound_{false};
-  Gpu gpu_;
-  std::string device_name_ = "cpu";
-  Program program_;
-  // It has the one or the other.
-  std::optional<ThreadPool> pool_;
-  std::optional<Replays> replays_;
-
-  std::mutex mutex_;  // Guards the next two.
-  std::vector<Machine> idle_;
-  std::set<std::vector<int64_t>> shapes_seen_;
+  const std::shared_ptr<Model::Implementation> model;
+  std::mutex mutex;  // Guards the rest.
+  StateStore store;
+  int64_t runs = 0;
 };
 
 Model::Model(const std::string& path, const Options& options)
-    : implementation_(std::make_unique<Implementation>(path, options)) {}
+    : implementation_(std::make_shared<Implementation>(path, options)) {
+  if (!entries().empty()) own_state_ = NewState();
+}
 Model::Model(Model&&) noexcept = default;
 Model& Model::operator=(Model&&) noexcept = default;
 Model::~Model() = default;
 
-const std::vector<TensorSpec>& Model::inputs() const { return implementation_->manifest().inputs; }
+const std::vector<TensorSpec>& Model::inputs() const { return implementation_->manifest.inputs; }
+const std::vector<TensorSpec>& Model::outputs() const { return implementation_->manifest.outputs; }
+const std::vector<TensorSpec>& Model::states() const { return implementation_->state_specs; }
+const std::vector<EntrySpec>& Model::entries() const { return implementation_->entry_specs; }
+const std::string& Model::device() const { return implementation_->Bound().device_name(); }
 
-const std::vector<TensorSpec>& Model::outputs() const {
-  return implementation_->manifest().outputs;
+const std::optional<Generation>& Model::generation() const {
+  return implementation_->manifest.generation;
 }
 
-const std::string& Model::device() const { return implementation_->device(); }
-
 std::vector<Tensor> Model::Run(const std::vector<TensorView>& inputs) const {
-  return implementation_->Run(inputs);
+  if (own_state_) return own_state_->Run(inputs);
+  Implementation& model = *implementation_;
+  CheckInputs(model.manifest.inputs, inputs);
+  Entry& entry = model.Bound();
+  return entry.Run({}, inputs, model.seed, model.manifest.uses_random ? model.runs++ : 0);
+}
+
+State Model::NewState(const Sizes& sizes) const {
+  if (entries().empty()) throw InputError("the model keeps no state between calls.\nCall Run().");
+  return State(std::make_unique<State::Implementation>(implementation_, sizes));
+}
+
+void Model::Reset() const {
+  if (own_state_) own_state_->Reset();
+}
+
+State::State(std::unique_ptr<Implementation> implementation)
+    : implementation_(std::move(implementation)) {}
+State::State(State&&) noexcept = default;
+State& State::operator=(State&&) noexcept = default;
+State::~State() = default;
+
+std::vector<Tensor> State::Run(const std::vector<TensorView>& inputs, const std::string& entry) {
+  const std::lock_guard lock(implementation_->mutex);
+  return implementation_->Run(inputs, entry);
+}
+
+Sizes State::sizes() const {
+  const std::lock_guard lock(implementation_->mutex);
+  return implementation_->store.sizes();
+}
+
+void State::Reset() {
+  const std::lock_guard lock(implementation_->mutex);
+  implementation_->store.Reset();
+}
+
+State State::Copy() const {
+  const std::lock_guard lock(implementation_->mutex);
+  auto copy = std::make_unique<Implementation>(implementation_->model, Sizes());
+  copy->store.CopyFrom(implementation_->store);
+  return State(std::move(copy));
+}
+
+void State::Resize(const Sizes& sizes) {
+  const std::lock_guard lock(implementation_->mutex);
+  implementation_->store.Resize(sizes);
+}
+
+void State::Select(const std::vector<int64_t>& rows, const std::string& axis) {
+  const std::lock_guard lock(implementation_->mutex);
+  implementation_->store.Select(rows, axis);
+}
+
+Tensor State::Read(const std::string& name) const {
+  const std::lock_guard lock(implementation_->mutex);
+  return implementation_->store.Read(name);
+}
+
+void State::Write(const std::string& name, const TensorView& value) {
+  const std::lock_guard lock(implementation_->mutex);
+  implementation_->store.Write(name, value);
 }
 
 }  // namespace tvmp

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <map>
+#include <tuple>
 
 #include "libraries.h"
 #include "manifest.h"
@@ -12,18 +13,23 @@
 
 namespace tvmp {
 
+// The first inputs of an entry point, which stay on its device.
+using States = std::vector<ffi::Tensor>;
+
 class Program {
  public:
   Program(const Archive& archive, const Manifest& manifest, bool shares_weights)
       : archive_(archive), manifest_(manifest), shares_weights_(shares_weights) {}
 
-  // It may be called again, for another plan.
-  void Load(const Code& chosen, DLDevice device) {
+  // It may be called again, for another plan. `siblings` are the model's earlier entry points,
+  // which lend their weights and must outlive this.
+  void Load(const Code& chosen, DLDevice device, const std::vector<const Program*>& siblings) {
     device_ = device;
+    table_ = &chosen.weights;
     const std::string_view code = archive_.Find(chosen.member).content;
     library_ = &LoadModelLibrary(chosen.checksum, code, OnGpu());
     release_unused_ = ffi::Function::GetGlobalRequired("vm.builtin.memory_manager.clear");
-    LoadWeights(chosen.weights);
+    LoadWeights(siblings);
     DeriveWeights(chosen);
   }
 
@@ -47,18 +53,30 @@ class Program {
     return machine;
   }
 
-  ffi::Any Call(const ffi::Function& main, const std::vector<ffi::Tensor>& inputs) const {
-    std::vector<ffi::AnyView> arguments(inputs.begin(), inputs.end());
+  ffi::Any Call(const ffi::Function& main, const States& states,
+                const std::vector<ffi::Tensor>& inputs) const {
+    std::vector<ffi::AnyView> arguments(states.begin(), states.end());
+    arguments.insert(arguments.end(), inputs.begin(), inputs.end());
     arguments.insert(arguments.end(), weights_.begin(), weights_.end());
     ffi::Any results;
     main.CallPacked(arguments.data(), arguments.size(), &results);
     return results;
   }
 
-  std::vector<ffi::Tensor> Listed(const ffi::Any& results) const {
-    if (manifest_.outputs.size() == 1) return {results.cast<ffi::Tensor>()};
+  // The states that a call has updated in place. A probe gives none, and gets them as results.
+  States Updated(const States& states) const {
+    States updated;
+    if (states.empty()) return updated;
+    for (const size_t position : manifest_.updated) updated.push_back(states[position]);
+    return updated;
+  }
+
+  // The results that are for the caller.
+  std::vector<ffi::Tensor> Listed(const ffi::Any& results, const States& states) const {
+    const size_t count = manifest_.outputs.size() - (states.empty() ? 0 : manifest_.updated.size());
+    if (manifest_.outputs.size() == 1) return std::vector(count, results.cast<ffi::Tensor>());
     const auto each = results.cast<ffi::Array<ffi::Tensor>>();
-    return {each.begin(), each.end()};
+    return {each.begin(), each.begin() + count};
   }
 
   // Frees the buffers that TVM's pool keeps for later runs.
@@ -71,42 +89,49 @@ class Program {
   // Vector kernels assume that every tensor starts on this boundary.
   static constexpr size_t kAlignment = 64;
 
-  // Lets a tensor use memory that belongs to someone else.
-  struct Borrowed {
-    const void* data;
-    void AllocData(DLTensor* tensor) { tensor->data = const_cast<void*>(data); }
-    void FreeData(DLTensor*) {}
-  };
-
   bool OnGpu() const { return device_.device_type == kDLCUDA; }
 
   bool IsMadeOnCpu(const Weight& weight) const {
     return !weight.derived_by.empty() || (!weight.moves.empty() && !OnGpu());
   }
 
-  void LoadWeights(const std::vector<Weight>& table) {
+  static auto KeyOf(const Weight& weight) {
+    return std::tuple(weight.offset, weight.moves, weight.dtype,
+                      ByteSize(weight.dtype, weight.shape));
+  }
+
+  // Each is uploaded once, however many layers and entry points use it.
+  void LoadWeights(const std::vector<const Program*>& siblings) {
     weights_.clear();  // An earlier attempt may have run out of memory.
+    std::map<decltype(KeyOf(Weight())), const void*> known;
+    for (const Program* sibling : siblings) {
+      for (size_t i = 0; i < sibling->weights_.size(); i++) {
+        const Weight& weight = (*sibling->table_)[i];
+        if (weight.derived_by.empty()) known[KeyOf(weight)] = sibling->weights_[i].data_ptr();
+      }
+    }
     const char* start = archive_.Find("weights.bin").content.data();
-    for (const Weight& weight : table) {
+    for (const Weight& weight : *table_) {
       const auto& [dtype, shape, offset, moves, derived_by, source] = weight;
       ffi::Tensor& tensor = weights_.emplace_back();
       if (IsMadeOnCpu(weight)) continue;
-      if (!moves.empty()) {
-        Upload({dtype, shape, Rearranged(archive_, weight).data()}, device_, tensor);
-        continue;
-      }
       // A file that another zip tool has repacked is whole, but no longer aligned.
-      if (OnGpu() || reinterpret_cast<uintptr_t>(start + offset) % kAlignment != 0) {
+      const bool is_aligned = reinterpret_cast<uintptr_t>(start + offset) % kAlignment == 0;
+      if (const auto found = known.find(KeyOf(weight)); found != known.end()) {
+        tensor = TensorAt(found->second, weight);
+      } else if (!moves.empty()) {
+        Upload({dtype, shape, Rearranged(archive_, weight).data()}, device_, tensor);
+      } else if (OnGpu() || !is_aligned) {
         Upload({dtype, shape, start + offset}, device_, tensor);
       } else {
         tensor = TensorAt(start + offset, weight);
       }
+      known.emplace(KeyOf(weight), tensor.data_ptr());
     }
   }
 
-  ffi::Tensor TensorAt(const char* start, const Weight& weight) const {
-    return ffi::Tensor::FromNDAlloc(Borrowed{start}, ffi::Shape(weight.shape),
-                                    ffi::StringToDLDataType(weight.dtype), device_);
+  ffi::Tensor TensorAt(const void* start, const Weight& weight) const {
+    return Borrowing({weight.dtype, weight.shape, start}, device_);
   }
 
   // Those that are not stored lie in one block of memory, in their order.
@@ -147,6 +172,7 @@ class Program {
   const bool shares_weights_;
   DLDevice device_{kDLCPU, 0};
   const ModelLibrary* library_ = nullptr;
+  const std::vector<Weight>* table_ = nullptr;
   ffi::Function release_unused_;
   Memory derived_;
   std::vector<ffi::Tensor> weights_;

@@ -19,6 +19,17 @@ inline bool HasShape(const ffi::Tensor& tensor, const TensorView& view) {
                                         tensor.shape().begin(), tensor.shape().end());
 }
 
+// A tensor in memory that belongs to someone else.
+inline ffi::Tensor Borrowing(const TensorView& view, DLDevice device) {
+  struct Borrowed {
+    const void* data;
+    void AllocData(DLTensor* tensor) { tensor->data = const_cast<void*>(data); }
+    void FreeData(DLTensor*) {}
+  };
+  return ffi::Tensor::FromNDAlloc(Borrowed{view.data}, ffi::Shape(view.shape),
+                                  ffi::StringToDLDataType(view.dtype), device);
+}
+
 // Always a copy: a result may be a view of an input, a weight or another result.
 inline Tensor CopyOf(const ffi::Tensor& result, const void* on_host) {
   const auto* start = static_cast<const std::byte*>(on_host);

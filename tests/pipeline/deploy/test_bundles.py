@@ -15,8 +15,10 @@ import numpy as np
 import pytest
 
 import pipeline
+from pipeline.diagnostics.hardware_check.generation import network
 from pipeline.runtime.format.artifact import read_artifact, write_artifact
 from targets.cuda.emulator.environment import EmulatedGpu, emulator_environment
+from tests.support import stateful
 from tests.support.artifacts import (
     CUDA_FORMAT_1,
     MEMBERS,
@@ -27,7 +29,7 @@ from tests.support.artifacts import (
 )
 from tests.support.commands import tvm_pipeline
 from tests.support.cuda.emulated import FAULTY_HOPPER, faulty_emulator
-from tests.support.devices import HAS_GPU, needs_gpu
+from tests.support.devices import HAS_GPU, needs_gpu, target_for
 from tests.support.guarded import EVERY_OPERATOR, guarded_model
 from tests.support.manual import ROOT, examples_of
 from tests.support.models import (
@@ -453,3 +455,32 @@ def test_an_artifact_for_another_platform_is_not_bundled(cpu_artifact, tmp_path)
     with pytest.raises(pipeline.DeviceError, match="built for s390x"):
         pipeline.bundle(path, tmp_path / "bundle")
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+def test_cpp_keeps_copies_grows_and_resets_states(site, tmp_path, device):
+    paths = tmp_path / "decoder.tvmp", tmp_path / "swapping.tvmp"
+    for path, model in zip(
+        paths, (stateful.tiny_decoder(), stateful.swapping_model()), strict=True
+    ):
+        pipeline.compile(model, target=target_for(device), verify=False).save(path)
+    program = linked(site, (PROGRAMS / "states.cc").read_text(), tmp_path / "states")
+    lines = execute(program, *paths, env=environment_for(device)).splitlines()
+    source = np.array([[1, 2, 3], [4, 5, 6]])
+    expected = [
+        stateful.decoder_logits(source, [[7, 8], [3, 3]]),
+        stateful.decoder_logits(source[[1, 0, 1]], [[3, 3, 2, 0], [7, 8, 9, 1], [3, 3, 4, 4]]),
+        stateful.decoder_logits(source, [[7, 8, 5], [3, 3, 6]]),
+        *(np.array([row] * 2) for row in ([1, 2, 3], [9, 8, 7], [1, 2, 3])),
+    ]
+    for line, right in zip(lines, expected, strict=True):
+        np.testing.assert_allclose(np.array(line.split(), "f"), right.ravel(), atol=1e-4)
+
+
+def test_cpp_steps_a_language_model_past_its_first_capacity(site, tmp_path):
+    pipeline.compile(network.tiny_decoder(), target="cpu", verify=False).save(tmp_path / "m.tvmp")
+    prompt = np.random.default_rng(0).integers(260, size=510).tolist()
+    command = site / "service/build/step_tokens", tmp_path / "m.tvmp", 5
+    expected = network.Reference().greedy(prompt, 5).argmax(1).tolist()
+    assert [*map(int, execute(*command, *prompt, env={}).split())] == expected
+    assert "do not fit the model's context" in execute(*command, *prompt, *prompt, exits=1, env={})
