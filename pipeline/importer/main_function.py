@@ -42,6 +42,7 @@ def with_main_function(
         inputs.append(Tensor(builder, spec.dtype, shape, var=var, scope=builder.scope))
     updates = updates_of(graph)
     for _, position in updates:
+        builder.node = _state_as_node(graph, position)
         inputs[position] = old_value(inputs[position])
     results = compute(inputs)
     outputs = [
@@ -73,15 +74,20 @@ def with_main_function(
     )
 
 
+def _state_as_node(graph: onnx.GraphProto, position: int) -> tuple[str, str]:
+    """What errors and the list of kernels name as the origin of a state's copies and checks."""
+    return graph.input[position].name, "State"
+
+
 def _with_updates(
     builder: Builder, graph: onnx.GraphProto, inputs: list[Tensor], results: list[Any]
 ) -> list[Value]:
     """The results, with each state's next value in the state's own memory."""
     olds = {output: inputs[position] for output, position in updates_of(graph)}
     nexts = {}
-    builder.node = ("the model's states", "state")
     for output, position in updates_of(graph):
         old, new, name = inputs[position], results[output], graph.input[position].name
+        builder.node = _state_as_node(graph, position)
         try:
             builder.require(new.dtype == old.dtype, f"it is {old.dtype}, and becomes {new.dtype}")
             nexts[old] = with_shape(new, old.shape, f'the next value of "{name}"')
@@ -90,6 +96,7 @@ def _with_updates(
                 f'the state "{name}" does not keep its shape and type: {error}.\n'
                 "Give it a fixed capacity, and write into that."
             ) from error
+    builder.node = ("next states", "State")
     finals = with_states_written(builder, nexts, results)
     return [finals[olds[i]] if i in olds else result for i, result in enumerate(results)]
 

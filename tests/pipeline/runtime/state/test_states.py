@@ -14,7 +14,7 @@ from pipeline.runtime.model import artifact_of
 from targets.cuda.emulator.driver_calls import take_calls
 from tests.support.commands import tvm_pipeline
 from tests.support.cuda.emulated import on_emulator
-from tests.support.cuda.gpu_libraries import calls_made
+from tests.support.cuda.gpu_libraries import calls_made, fetched, stand_in_torch
 from tests.support.devices import CUDA, target_for
 from tests.support.stateful import (
     VOCABULARY,
@@ -103,6 +103,26 @@ def test_on_a_gpu_a_step_is_one_graph_and_only_its_own_tensors_travel(built):
     calls, (decode, step, encode) = on_emulator(replay_steps, built(CUDA))
     assert calls == {"uploads": 6, "graph_launches": 3, "downloads": 3, "waits": 3}
     assert decode == step >= encode
+
+
+def count_up(_progress, path):
+    model = pipeline.load(path)
+    # The third call leaves the graph that the second has made, and starts again without one.
+    found = [model(count).tolist() for count in (2, 2, 3, 1)]
+    with stand_in_torch() as torch:
+        found.append(fetched(model(torch.tensor(np.array(2)))).tolist())
+    return found
+
+
+def test_a_gpu_call_that_starts_again_updates_its_state_once(tmp_path):
+    graph = parsed("""
+        g (int64 n, int64 total) => (int64[k] y, int64 z) <int64 one = {1}, int64 zero = {0}> {
+            z = Add(total, n)  steps = Range(zero, n, one)  y = Add(steps, z) }""")
+    model = pipeline.compile(graph, target="cuda:sm_75,sm_80", states={"total": "z"})
+    assert [plan.status for plan in model.verification.plans] == ["passed"] * 2
+    assert artifact_of(model).entry(0).probe_data
+    model.save(path := tmp_path / "model.tvmp")
+    assert on_emulator(count_up, path) == [[2, 3], [4, 5], [7, 8, 9], [8], [10, 11]]
 
 
 @pytest.mark.parametrize("opt_level", [1, 3])
