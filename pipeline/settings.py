@@ -24,6 +24,9 @@ Names = str | Sequence[str] | None
 RecordFiles = PathLike | Sequence[PathLike] | None
 Shapes = Mapping[str, Sequence[int]]
 
+# The precisions that are a mix of others, which a stage before the build chooses.
+MIXED_PRECISIONS = ("int8", "int4", "auto")
+
 Keywords = ParamSpec("Keywords")
 Result = TypeVar("Result")
 
@@ -91,6 +94,14 @@ class BuildSettings:
     winograd: bool = True
     optimize_for: OptimizeFor = None
     records: RecordFiles = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeSettings:
+    """The real samples that a lower precision is fitted to, and the error that it may have."""
+
+    calibration: Any = None
+    max_error: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,8 @@ from frontends.graph.traversal import all_nodes, nested_graphs
 from pipeline.errors import MachineError, UsageError
 from pipeline.runtime.devices import DeviceChoice
 from pipeline.runtime.format.manifest import Manifest
-from pipeline.settings import RECORDED_KEYWORDS, BuildSettings, PlannedSizes
+from pipeline.runtime.format.verdict import Quantization
+from pipeline.settings import MIXED_PRECISIONS, RECORDED_KEYWORDS, BuildSettings, PlannedSizes
 from pipeline.target_names import cuda_target, describe_target, resolve_target
 from targets.cuda.spec import FIRST_WITH, WITHOUT_A_GPU, CudaSpec, for_all
 from targets.ir.dtypes import Precision
@@ -42,8 +43,11 @@ def build_options(
 ) -> BuildOptions:
     settings = settings or BuildSettings()
     precision, opt_level, kept = settings.precision, settings.opt_level, settings.keep_fp32
-    if precision not in typing.get_args(Precision):
-        raise UsageError(f'unknown precision "{precision}".\nUse fp32, tf32, fp16 or bf16.')
+    if precision not in (*typing.get_args(Precision), *MIXED_PRECISIONS):
+        raise UsageError(
+            f'unknown precision "{precision}".\nUse fp32, tf32, fp16, bf16, int8, int4 or auto.'
+        )
+    precision = "fp32" if precision in MIXED_PRECISIONS else precision
     if not isinstance(opt_level, int) or opt_level not in range(4):
         raise UsageError(f"{opt_level!r} is not an optimisation level.\nUse 0, 1, 2 or 3.")
     spec, name = resolve_target(target, gpu_index), str(target).strip()
@@ -59,8 +63,8 @@ def build_options(
         keep_fp32=(kept,) if isinstance(kept, str) else tuple(dict.fromkeys(kept)),
         target_name=describe_target(spec).kind if name.lower() == "auto" else name,
     )
-    if precision != "fp32":
-        _check_lower_precision(options)
+    if settings.precision != "fp32":
+        _check_lower_precision(options, settings.precision)
     return options
 
 
@@ -83,6 +87,13 @@ def options_to_record(options: BuildOptions) -> dict[str, Any]:
     }
 
 
+def with_quantization(manifest: Manifest, verdict: Quantization) -> Manifest:
+    """Its options then have the precision that was asked for, and that of its floats beside it."""
+    options = manifest.options | {"precision": verdict.precision, "floats": manifest.precision}
+    verification = dataclasses.replace(manifest.verification, quantization=verdict)
+    return dataclasses.replace(manifest, options=options, verification=verification)
+
+
 def with_recorded(manifest: Manifest | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """`keywords`, with an artifact's own target and build settings where they give none."""
     recorded: dict[str, Any] = {}
@@ -90,6 +101,7 @@ def with_recorded(manifest: Manifest | None, keywords: Mapping[str, Any]) -> dic
         recorded = manifest.options | {
             "target": name_with_chips(manifest.target.name, manifest.options.get("target")),
             "optimize_for": PlannedSizes.of(manifest),
+            "precision": manifest.precision,  # Any integer layers are in its graph.
         }
     return {name: recorded[name] for name in RECORDED_KEYWORDS if name in recorded} | {
         name: value
@@ -118,21 +130,25 @@ def name_with_chips(label: str, named: str | None) -> str:
     return label
 
 
-def _check_lower_precision(options: BuildOptions) -> None:
+def _check_lower_precision(options: BuildOptions, asked: str) -> None:
     target, precision = options.target, options.precision
-    if not isinstance(target, CudaSpec):
+    if not isinstance(target, CudaSpec) and not target.has_precision(precision):
         raise UsageError(
             f"{target.label} has no {precision} mode.\nUse --precision fp32, or --target cuda."
         )
-    if not target.has_precision(precision):
+    if isinstance(target, CudaSpec) and not target.has_precision(precision):
         raise UsageError(
             f"sm_{target.architectures[0]} has no {precision} mode, which came with "
             f"sm_{FIRST_WITH[precision]}.\nUse --precision fp16 or fp32, or a later GPU."
         )
     if not options.uses_own_kernels:
         raise UsageError(
-            f"--opt-level {options.opt_level} has no {precision} mode.\n"
+            f"--opt-level {options.opt_level} has no {asked} mode.\n"
             "Use --opt-level 2 or 3, or --precision fp32."
+        )
+    if asked in MIXED_PRECISIONS and options.importer != "builtin":
+        raise UsageError(
+            f"--importer {options.importer} has no {asked} mode.\nLeave one of the two out."
         )
 
 

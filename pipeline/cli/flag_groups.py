@@ -102,6 +102,12 @@ class RebuildFlags(BuildFlags):
 
 
 @dataclass(frozen=True)
+class QuantizeFlags(FlagGroup):
+    calibration: flags.Calibration = None
+    max_error: flags.MaxError = None
+
+
+@dataclass(frozen=True)
 class InputFlags(FlagGroup):
     inputs: flags.Inputs = None
     scale: flags.Scale = None

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from pipeline.defaults import MAX_ERROR
 from pipeline.errors import UsageError
 
 _MODEL_HELP = "An ONNX, PyTorch or TensorFlow file or folder, or a Hugging Face folder or id."
@@ -126,8 +127,26 @@ NoSource = Annotated[
 Precision = Annotated[
     str,
     Option(
-        metavar="fp32|tf32|fp16|bf16",
-        help="fp32 keeps the model's own types. The others use a GPU's tensor cores.",
+        metavar="NAME",
+        help="fp32 keeps the model's own types. tf32, fp16 and bf16 use a GPU's tensor cores. "
+        "int8 and int4 quantize. auto is the fastest mix within --max-error.",
+    ),
+]
+ExportPrecision = Annotated[
+    str, Option(metavar="fp32|int8|int4", help="int8 and int4 write standard QDQ ONNX.")
+]
+Calibration = Annotated[
+    Path | None,
+    Option(
+        metavar="PATH",
+        help="Real samples for a lower precision: a folder or a file of pictures, texts or .npz.",
+    ),
+]
+MaxError = Annotated[
+    float | None,
+    Option(
+        metavar="NUMBER",
+        help=f"The relative L2 error that a lower precision may have. Default: {MAX_ERROR}.",
     ),
 ]
 KeepFp32 = Annotated[
@@ -142,7 +161,7 @@ OptLevel = Annotated[
     ),
 ]
 OwnPrecision = Annotated[
-    str | None, Option(metavar="fp32|tf32|fp16|bf16", help="Default: an artifact's own, or fp32.")
+    str | None, Option(metavar="NAME", help="As for compile. Default: an artifact's own, or fp32.")
 ]
 OwnOptLevel = Annotated[
     int | None, Option(metavar="0..3", help="Default: an artifact's own, or 3.")

@@ -8,9 +8,10 @@ from pipeline.cli.console import table
 from pipeline.compiling.winograd_fallback import fallback_note
 from pipeline.measuring.timing.benchmarking import EngineTiming
 from pipeline.measuring.timing.generation import GenerationTiming
+from pipeline.quantizing import describing
 from pipeline.runtime.format.processing import PictureSteps, Processing
 from pipeline.runtime.format.signature import TensorSpec
-from pipeline.runtime.format.verdict import Divergence, Verification
+from pipeline.runtime.format.verdict import Divergence, Quantization, Verification
 from pipeline.runtime.model import Model, artifact_of
 from pipeline.source.exporting import ExportReport
 from pipeline.verification.concluding import coverage
@@ -107,6 +108,12 @@ def batch_report(outcomes: Sequence["BuildOutcome"]) -> list[str]:
         f"Wrote {sum(o.error is None for o in outcomes)} of {len(outcomes)} artifacts",
         *table(["model", "target", "verification", "seconds", "artifact"], rows),
         *(f"Not verified: {reason}" for reason in sorted(filter(None, reasons))),
+        *(
+            f"{o.artifact}: {line}" if position == 0 else line
+            for o in outcomes
+            if o.verification
+            for position, line in enumerate(_quantization_report(o.verification.quantization))
+        ),
     ]
 
 
@@ -130,6 +137,19 @@ def _export_line(check: Verification) -> str:
 def verification_report(verification: Verification) -> list[str]:
     if isinstance(verification, Verifications):
         return [line for each in verification.references for line in verification_report(each)]
+    return [*_comparison_report(verification), *_quantization_report(verification.quantization)]
+
+
+def _quantization_report(verdict: Quantization | None) -> list[str]:
+    if verdict is None:
+        return []
+    lines = [describing.headline(verdict), *(f"  {x}" for x in describing.kept_lines(verdict))]
+    if rows := [*map(describing.error_row, verdict.outputs)]:
+        lines += [describing.error_caption(verdict), *table([*describing.ERROR_HEADINGS], rows)]
+    return lines
+
+
+def _comparison_report(verification: Verification) -> list[str]:
     export = [_export_line(verification.export)] if verification.export else []
     quantized = _divergence_lines(verification.divergence) if verification.divergence else []
     if verification.status == "skipped":

@@ -20,8 +20,13 @@ from pipeline.building.options import options_for_device
 from pipeline.building.records import read_records, with_records
 from pipeline.compiling.checked_build import built_and_checked
 from pipeline.compiling.destinations import artifact_paths
+from pipeline.compiling.lowered_build import lowered_and_built
 from pipeline.errors import PipelineError, UsageError
 from pipeline.progress import Progress, silent
+from pipeline.quantizing.describing import warn_of_notes
+from pipeline.quantizing.lowering import Lowering, gather_samples
+from pipeline.quantizing.request import Request
+from pipeline.quantizing.samples.store import Samples
 from pipeline.runtime.format.artifact import Artifact, write_artifact
 from pipeline.runtime.format.verdict import Verification
 from pipeline.runtime.host import default_threads
@@ -32,6 +37,7 @@ from pipeline.settings import (
     OptimizeFor,
     PathLike,
     ProgressSettings,
+    QuantizeSettings,
     SourceSettings,
     keywords_of,
     values_of,
@@ -62,15 +68,18 @@ class BuildOutcome:
 
 @dataclass(frozen=True)
 class _Export:
-    """`source` is the graph that the artifacts keep."""
+    """`source` is the graph that the artifacts keep, unless they are quantized."""
 
     model: PortableModel
     data: Path
     source: bytes
+    samples: Samples | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchSettings(ProgressSettings, CheckSettings, BuildSettings, SourceSettings):
+class BatchSettings(
+    ProgressSettings, CheckSettings, QuantizeSettings, BuildSettings, SourceSettings
+):
     targets: Sequence[str] = ("auto",)
     output: PathLike | None = None
     ray: str | None = None
@@ -92,18 +101,20 @@ def compile_many(sources: Sequence[PathLike], **keywords: Any) -> list[BuildOutc
     checking = CheckOptions.of(settings)
     check, builds = checking if settings.verify else None, _builds_by_target(settings)
     check_optimize_for(settings.optimize_for)
+    request = Request.of(settings.precision, settings.seed, settings)
     paths = artifact_paths(names, [*builds], settings.output)
 
     with ExitStack() as stack:
         scratch, width = stack.enter_context(scratch_folder()), jobs or default_threads()
         here = stack.enter_context(open_executor(None, width, progress))
         builder = here if ray is None else stack.enter_context(open_executor(ray, width, progress))
-        batch = _Batch(builder, builds, paths, check, progress, settings.source)
+        request = request and request.repeatable(scratch)
+        batch = _Batch(builder, builds, paths, check, request, progress, settings.source)
         packed = pack_with_user_code(values_of(SourceSettings, settings))
         exports = {
             here.submit(
                 f"exporting {name}", Needs(here.machines), export_job,
-                name, packed, settings.optimize_for, check, scratch / str(number),
+                name, packed, settings.optimize_for, check, request, scratch / str(number),
             ): name
             for number, name in enumerate(names)
         }  # fmt: skip
@@ -113,6 +124,8 @@ def compile_many(sources: Sequence[PathLike], **keywords: Any) -> list[BuildOutc
     for outcome in outcomes:
         if check and outcome.verification:
             warn_unless_shown(outcome.verification, str(outcome.artifact))
+        if outcome.verification:
+            warn_of_notes(outcome.verification.quantization)
     return outcomes
 
 
@@ -151,11 +164,13 @@ class _Batch:
         builds: dict[str, BuildOptions],
         paths: dict[tuple[str, str], Path],
         check: CheckOptions | None,
+        request: Request | None,
         progress: Progress,
         keeps_source: bool,
     ) -> None:
         self._executor, self._builds, self._paths = executor, builds, paths
         self._check, self._progress, self._keeps_source = check, progress, keeps_source
+        self._request = request and dataclasses.replace(request, calibration=None)
         self._building: dict[Future[Any], tuple[str, str, _Export]] = {}
         self.outcomes: dict[tuple[str, str], BuildOutcome] = {}
 
@@ -168,7 +183,7 @@ class _Batch:
                     self._write(*self._building.pop(future), future)
 
     def _start(self, source: str, exported: Future[Any]) -> None:
-        data = None
+        data = samples = None
         for target, options in self._builds.items():
             try:
                 export, needs = exported.result(), self._needs(options)
@@ -176,8 +191,10 @@ class _Batch:
                 self._note(source, target, error=error)
                 continue
             data = data or self._executor.share(export.data)
-            stage, arguments = f"building {source}", (export.model, data, options, self._check)
-            future = self._executor.submit(stage, needs, build_job, *arguments)
+            samples = samples or (export.samples and self._executor.share(export.samples.path))
+            lowering = self._request, export.samples, samples
+            arguments = export.model, data, options, self._check, *lowering
+            future = self._executor.submit(f"building {source}", needs, build_job, *arguments)
             self._building[future] = source, target, export
 
     def _needs(self, options: BuildOptions) -> Needs:
@@ -195,7 +212,7 @@ class _Batch:
         try:
             (artifact, seconds), path = built.result(), self._paths[source, target]
             original = StoredModel(onnx.ModelProto.FromString(export.source), export.data.parent)
-            artifact = with_source(artifact, original)
+            artifact = with_source(artifact, original) if artifact.source is None else artifact
             write_artifact(artifact if self._keeps_source else artifact.without_source(), path)
             verification = artifact.manifest.verification
             self._note(source, target, artifact=path, verification=verification, seconds=seconds)
@@ -219,6 +236,7 @@ def export_job(
     packed_settings: bytes,
     optimize_for: OptimizeFor,
     check: CheckOptions | None,
+    request: Request | None,
     folder: Path,
 ) -> _Export:
     """Runs on the caller's machine, where the model's files and its framework are."""
@@ -227,13 +245,31 @@ def export_job(
     prepared = prepare_source(source, folder, check, silent, settings)
     prepared = with_planned_sizes(prepared, optimize_for)
     graph = prepared.source.model.SerializeToString()
-    return _Export(PortableModel.of(prepared), data_file(prepared), graph)
+    data = data_file(prepared)
+    samples = None
+    if request:
+        samples = gather_samples(prepared, prepared.examples, request, data.parent, silent)
+    return _Export(PortableModel.of(prepared), data, graph, samples)
 
 
 def build_job(
-    model: PortableModel, data: Path, options: BuildOptions, check: CheckOptions | None
+    model: PortableModel,
+    data: Path,
+    options: BuildOptions,
+    check: CheckOptions | None,
+    request: Request | None = None,
+    samples: Samples | None = None,
+    samples_file: Path | None = None,
 ) -> tuple[Artifact, float]:
-    """The artifact, without the source that the caller has, and the seconds that it took."""
-    start = time.monotonic()
-    artifact = built_and_checked(model.restored(data), options, check, silent)
-    return artifact.without_source(), time.monotonic() - start
+    """The artifact, without its source if the caller has that, and the seconds that it took."""
+    start, prepared = time.monotonic(), model.restored(data)
+    if request and samples and samples_file:
+        with scratch_folder() as folder:
+            samples = samples.moved_to(samples_file)
+            lowering = Lowering(prepared, options, request, samples, folder, silent)
+            artifact = lowered_and_built(prepared, lowering, check, silent)
+    else:
+        artifact = built_and_checked(prepared, options, check, silent)
+    verdict = artifact.manifest.verification.quantization
+    artifact = artifact if verdict and verdict.layers else artifact.without_source()
+    return artifact, time.monotonic() - start

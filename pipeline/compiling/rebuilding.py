@@ -4,13 +4,17 @@ import dataclasses
 from typing import Any
 
 from frontends.graph.storage import DATA_FILE
-from pipeline.building.options import with_recorded
+from pipeline.building.options import with_quantization, with_recorded
 from pipeline.compiling.single import CompileSettings, compile
+from pipeline.errors import UsageError
 from pipeline.loading import ModelOrPath, artifact_from, model_from
+from pipeline.runtime.format.manifest import Manifest
 from pipeline.runtime.format.mappings import pieces
+from pipeline.runtime.format.verdict import Quantization
 from pipeline.runtime.model import Model, artifact_of
 from pipeline.scratch import scratch_folder
 from pipeline.settings import RECORDED_KEYWORDS, keywords_of
+from pipeline.target_names import resolve_target
 
 
 @keywords_of(CompileSettings, recorded=RECORDED_KEYWORDS)
@@ -22,7 +26,11 @@ def rebuild(model: ModelOrPath, **keywords: Any) -> Model:
     old = artifact_from(model)
     source = old.required_source()
     options: dict[str, Any] = {"input_shapes": old.manifest.options.get("input_shapes")}
+    verdict, keywords = _carried_over(old.manifest, keywords)
     options |= with_recorded(old.manifest, keywords)
+    if verdict and verdict.precision == "auto":  # Another target may lack what it chose.
+        target = resolve_target(options["target"])
+        options |= {} if target.has_precision(verdict.floats) else {"precision": "fp32"}
     with scratch_folder() as folder:
         (folder / "model.onnx").write_bytes(source)
         with (folder / DATA_FILE).open("wb") as file:
@@ -32,5 +40,29 @@ def rebuild(model: ModelOrPath, **keywords: Any) -> Model:
     export = old.manifest.verification.export
     verification = dataclasses.replace(new.manifest.verification, export=export)
     manifest = dataclasses.replace(new.manifest, verification=verification)
+    if verdict and (verdict.layers or verdict.floats == manifest.precision):
+        verdict = dataclasses.replace(verdict, floats=manifest.precision)
+        manifest = with_quantization(manifest, verdict)
     placement = {name: options[name] for name in ("device", "threads", "seed") if name in options}
     return model_from(dataclasses.replace(new, manifest=manifest), **placement)
+
+
+def _carried_over(
+    manifest: Manifest, keywords: dict[str, Any]
+) -> tuple[Quantization | None, dict[str, Any]]:
+    """The verdict on its lower precision, if the keywords leave that as it is, and those to use."""
+    if (verdict := manifest.verification.quantization) is None:
+        return None, keywords
+    changes = (keywords.get(name) for name in ("calibration", "max_error", "keep_fp32"))
+    if keywords.get("precision") in (None, verdict.precision) and all(x is None for x in changes):
+        return verdict, keywords | {"precision": None}
+    if verdict.layers:
+        raise UsageError(
+            "the artifact holds its quantized graph, and not the float weights that another "
+            "precision or calibration needs.\nCompile the source model again."
+        )
+    own = {
+        "precision": verdict.precision,
+        "keep_fp32": (),
+    }  # The nodes that it kept are chosen anew.
+    return None, keywords | {name: x for name, x in own.items() if keywords.get(name) is None}

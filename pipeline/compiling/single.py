@@ -11,12 +11,16 @@ from pipeline.building.cache import configured_cache
 from pipeline.building.options import options_for_device
 from pipeline.building.records import read_records, with_records
 from pipeline.compiling.checked_build import built_and_checked
+from pipeline.compiling.lowered_build import lowered_and_built
 from pipeline.compiling.winograd_fallback import fallback_note
 from pipeline.data.files_read import files_read
 from pipeline.data.onnx_output import check_onnx_path
 from pipeline.loading import executor_for
 from pipeline.measuring.report.content import Content, report_path
 from pipeline.progress import silent
+from pipeline.quantizing.describing import warn_of_notes
+from pipeline.quantizing.lowering import Lowering
+from pipeline.quantizing.request import Request
 from pipeline.runtime.format.artifact import Artifact
 from pipeline.runtime.model import Model
 from pipeline.scratch import scratch_folder
@@ -25,6 +29,7 @@ from pipeline.settings import (
     CheckSettings,
     PathLike,
     ProgressSettings,
+    QuantizeSettings,
     SourceSettings,
     keywords_of,
 )
@@ -35,7 +40,9 @@ from pipeline.verification.options import CheckOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompileSettings(ProgressSettings, CheckSettings, BuildSettings, SourceSettings):
+class CompileSettings(
+    ProgressSettings, CheckSettings, QuantizeSettings, BuildSettings, SourceSettings
+):
     target: str = "auto"
     verify: bool = True
     emit: PathLike | None = None
@@ -53,6 +60,7 @@ def compile(source: Any, **keywords: Any) -> Model:
     options = options_for_device(settings.target, settings, check.choice)
     options = with_records(options, read_records(settings.records), settings.threads)
     check_optimize_for(settings.optimize_for)
+    request = Request.of(settings.precision, settings.seed, settings)
     page = report_path(settings.report)
     if settings.emit is not None:
         options = dataclasses.replace(options, emit=Path(settings.emit).absolute())
@@ -72,7 +80,12 @@ def compile(source: Any, **keywords: Any) -> Model:
             write_report(page, artifact, content, prepared.examples, settings, progress)
 
         report = write_page if page else None
-        artifact = built_and_checked(prepared, options, wanted, progress, report)
+        if request:
+            lowering = Lowering.of(prepared, prepared.examples, options, request, scratch, progress)
+            artifact = lowered_and_built(prepared, lowering, wanted, progress, report)
+        else:
+            artifact = built_and_checked(prepared, options, wanted, progress, report)
+    warn_of_notes(artifact.manifest.verification.quantization)
     if settings.verify:
         warn_unless_shown(artifact.manifest.verification)
     if note := fallback_note(artifact.manifest):

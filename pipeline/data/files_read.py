@@ -16,8 +16,9 @@ def files_read(source: Any, options: Mapping[str, Any]) -> Iterator[Path]:
     """`options` are those of `compile`. Some of the paths may name nothing."""
     for value in (source, *(options.get(name) for name in _NAMING_FILES)):
         yield from _paths(value)
-    if isinstance(labels := options.get("labels"), str | os.PathLike):
-        yield Path(labels).expanduser()
+    for value in (options.get("labels"), options.get("calibration")):
+        if isinstance(value, str | os.PathLike):
+            yield Path(value).expanduser()
     if isinstance(source, str | os.PathLike) and os.path.isfile(source):  # noqa: PTH113
         yield from _external_data(Path(source))
 

@@ -1,6 +1,7 @@
 """Stop at ONNX: export, check and simplify."""
 
 import copy
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,21 @@ from frontends.normalize.opset import convert_opset
 from frontends.normalize.shapes import forget_derived_sizes
 from pipeline.data.files_read import files_read
 from pipeline.data.onnx_output import check_onnx_path, with_weights, write_onnx
+from pipeline.errors import UsageError
 from pipeline.progress import silent
+from pipeline.quantizing.describing import warn_of_notes
+from pipeline.quantizing.lowering import FIRST_STANDARD_OPSETS, Lowering
+from pipeline.quantizing.request import Request
 from pipeline.runtime.devices import DeviceChoice
 from pipeline.runtime.format.verdict import Verification
 from pipeline.scratch import scratch_folder
-from pipeline.settings import PathLike, ProgressSettings, SourceSettings, keywords_of
+from pipeline.settings import (
+    PathLike,
+    ProgressSettings,
+    QuantizeSettings,
+    SourceSettings,
+    keywords_of,
+)
 from pipeline.source.preparing import check_rewrite, prepare_source
 from pipeline.verification.options import CheckOptions
 
@@ -43,7 +54,8 @@ class ExportReport:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportSettings(ProgressSettings, SourceSettings):
+class ExportSettings(ProgressSettings, QuantizeSettings, SourceSettings):
+    precision: str = "fp32"
     output: PathLike | None = None
     simplify: bool = True
     verify: bool = True
@@ -63,7 +75,7 @@ def export(source: Any, **keywords: Any) -> onnx.ModelProto:
 
 def export_and_report(source: Any, settings: ExportSettings) -> ExportReport:
     progress, output, simplify = settings.progress or silent, settings.output, settings.simplify
-    check = None
+    check, request = None, _quantizing(settings)
     if settings.verify:
         check = CheckOptions(DeviceChoice(), settings.atol, settings.rtol, settings.seed, 0)
     if output is not None:
@@ -87,11 +99,29 @@ def export_and_report(source: Any, settings: ExportSettings) -> ExportReport:
             verification = check_rewrite(
                 prepared, graph, check, "simplifying", "Use --no-simplify."
             )
+        verification = prepared.export_check or verification
+        if request:
+            simplified = prepared.with_graph(graph)
+            lowering = Lowering.of(simplified, prepared.examples, None, request, folder, progress)
+            lowered = lowering.propose()
+            graph = lowered.graph or graph
+            verification = dataclasses.replace(verification, quantization=lowered.verdict)
+            warn_of_notes(lowered.verdict)
         model = with_weights(graph) if output is None else write_onnx(graph, Path(output))
     opset = standard_opset(model).version
-    return ExportReport(
-        model, before, _count_nodes(graph), opset, prepared.export_check or verification
-    )
+    return ExportReport(model, before, _count_nodes(graph), opset, verification)
+
+
+def _quantizing(settings: ExportSettings) -> Request | None:
+    if (precision := settings.precision) not in ("fp32", "int8", "int4"):
+        raise UsageError(
+            f'an export has no precision "{precision}".\n'
+            "Use fp32, int8 or int4. The others are for `compile`, which knows the target."
+        )
+    least = FIRST_STANDARD_OPSETS.get(precision, 0)
+    if isinstance(settings.opset, int) and settings.opset < least:
+        raise UsageError(f"{precision} needs opset {least}.\nRaise --opset, or leave it out.")
+    return Request.of(precision, settings.seed, settings)
 
 
 def _inlined(graph: StoredModel) -> StoredModel:

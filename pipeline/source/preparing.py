@@ -78,6 +78,10 @@ class Prepared(Buildable):
     frozen: str | None = None
     generation: GenerationCheck = field(default_factory=GenerationCheck)
 
+    def with_graph(self, graph: StoredModel | None) -> "Prepared":
+        """The `graph`, if there is one, is both compiled and kept."""
+        return dataclasses.replace(self, source=graph, reference=graph) if graph else self
+
 
 def _make_request(folder: Path, settings: SourceSettings) -> ExportRequest:
     """Checks the settings that every frontend shares."""
@@ -290,8 +294,7 @@ def _guarded(prepared: Prepared, original: Original, check: CheckOptions) -> Pre
     graph, definitions = prepared.reference, prepared.definitions
     if not (guards := single_size_guards(graph, definitions, original, prepared.examples, check)):
         return prepared
-    guarded = with_guards(graph, guards)
-    return dataclasses.replace(prepared, source=guarded, reference=guarded)
+    return prepared.with_graph(with_guards(graph, guards))
 
 
 def _check_export(

@@ -16,6 +16,7 @@ from torch._functorch.partitioners import default_partition
 from torch._inductor import config as inductor_config
 
 from pipeline.errors import UnsupportedModelError, UsageError
+from pipeline.settings import MIXED_PRECISIONS
 from pipeline.torch_backend.memory import (
     correct_layouts,
     keep_views,
@@ -31,6 +32,7 @@ from pipeline.torch_backend.spellings import decompositions, respell
 from pipeline.torch_backend.staging import leave_library_operators_to_torch, staged
 
 _SET_BY_THE_CALL = ("example_inputs", "input_shapes", "input_names", "output_names")
+_FOR_A_WHOLE_MODEL = {"calibration", "max_error"}
 
 
 def compile_graph(
@@ -49,6 +51,11 @@ def compile_graph(
         raise UsageError(
             f"{given[0]} does not apply to torch.compile, which takes it from each call.\n"
             "Leave it out of the options."
+        )
+    if options.get("precision") in MIXED_PRECISIONS or options.keys() & _FOR_A_WHOLE_MODEL:
+        raise UsageError(
+            "torch.compile builds a model in parts, so it cannot calibrate the whole or bound its "
+            "error.\nGive the module to pipeline.compile, with these options."
         )
     is_frozen = bool(options.pop("freezing", inductor_config.freezing))
     backend = aot_autograd(

@@ -13,11 +13,14 @@ from pipeline.building.records import check_writable, read_records, record_paths
 from pipeline.defaults import TUNING_SECONDS
 from pipeline.errors import UsageError
 from pipeline.progress import silent
+from pipeline.quantizing.lowering import Lowering
+from pipeline.quantizing.request import Request
 from pipeline.runtime.model import check_seed
 from pipeline.scratch import scratch_folder
 from pipeline.settings import (
     BuildSettings,
     ProgressSettings,
+    QuantizeSettings,
     RunSettings,
     SourceSettings,
     keywords_of,
@@ -34,7 +37,7 @@ _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 @dataclass(frozen=True, kw_only=True)
-class TuneSettings(ProgressSettings, RunSettings, BuildSettings, SourceSettings):
+class TuneSettings(ProgressSettings, RunSettings, QuantizeSettings, BuildSettings, SourceSettings):
     target: str = "auto"
     budget: float | str = TUNING_SECONDS
     again: bool = False
@@ -52,6 +55,7 @@ def tune(source: Any, **keywords: Any) -> Tuning:
     choice, seed, ray = settings.choice, settings.seed, settings.ray
     check_seed(seed)
     check_optimize_for(settings.optimize_for)
+    request = Request.of(settings.precision, seed, settings)
     if choice.kind == "emulator":
         raise UsageError(
             "the emulator says nothing about speed.\nTune on a GPU, here or with --ray."
@@ -83,6 +87,10 @@ def tune(source: Any, **keywords: Any) -> Tuning:
         prepared = prepare_source(source, folder, None, progress, settings)
         prepared = with_planned_sizes(prepared, settings.optimize_for)
         check_kept_nodes(options, prepared.reference.model)
+        if request:
+            lowering = Lowering.of(prepared, prepared.examples, options, request, folder, progress)
+            lowered = lowering.propose()
+            prepared, options = prepared.with_graph(lowered.graph), lowered.options or options
         parts, tunings = _entry_points(prepared), []
         for part in parts:
             share = seconds / len(parts)

@@ -85,6 +85,7 @@ class Runner:
         self._qemu = under_qemu(artifact, options.choice) if is_for_arm else None
         self._choice = options.choice if self._qemu else device_for(artifact, options.choice)
         self.is_emulated = self._choice.kind == "emulator"
+        self.is_native = not (self.is_emulated or self._qemu)
         self.stage = "verifying on the emulator" if self.is_emulated else "verifying"
         if self._qemu:
             self.stage = "verifying under qemu"

@@ -31,6 +31,10 @@ class CpuSpec:
     def label(self) -> str:
         return f"cpu:{self.name}"
 
+    def has_precision(self, precision: str) -> bool:
+        """Whether its float layers can multiply in that format."""
+        return precision == "fp32"
+
     @property
     def base_level(self) -> str:
         """The level's name without its extension."""

@@ -5,7 +5,7 @@ import pytest
 
 import pipeline
 from pipeline.cli import flag_groups
-from pipeline.settings import BuildSettings, CheckSettings, SourceSettings
+from pipeline.settings import BuildSettings, CheckSettings, QuantizeSettings, SourceSettings
 
 
 def names_in(group):
@@ -17,6 +17,7 @@ def names_in(group):
     [
         (flag_groups.SourceFlags, SourceSettings, {"example_inputs", "scale", "mean", "std"}),
         (flag_groups.BuildFlags, BuildSettings, set()),
+        (flag_groups.QuantizeFlags, QuantizeSettings, set()),
         (flag_groups.CheckFlags, CheckSettings, set()),
     ],
 )

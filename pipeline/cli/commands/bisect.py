@@ -12,6 +12,7 @@ from pipeline.cli.arguments import check_destination
 from pipeline.cli.flag_groups import (
     CheckFlags,
     InputFlags,
+    QuantizeFlags,
     RebuildFlags,
     SourceFlags,
     flags_given,
@@ -37,6 +38,7 @@ def bisect_command(
     ] = None,
     reading: SourceFlags,
     building: RebuildFlags,
+    quantizing: QuantizeFlags,
     data: InputFlags,
     checking: CheckFlags,
     as_json: flags.Json = False,
@@ -44,7 +46,7 @@ def bisect_command(
     """Find the stage and the node at which the outputs go wrong."""
     from pipeline.diagnostics.bisection.trials import EXPECTED_FILE, INPUTS_FILE, MODEL_FILE
 
-    groups = reading, building, data, checking
+    groups = reading, building, quantizing, data, checking
     keywords, given = keywords_from(*groups, target=target), flags_given(*groups, target=target)
     output = output or Path(f"{Path(source).resolve().stem}-bisect")
     for name in (MODEL_FILE, INPUTS_FILE, EXPECTED_FILE):

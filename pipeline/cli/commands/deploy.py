@@ -9,7 +9,13 @@ from typer import Argument, Option
 import pipeline
 from pipeline.cli import console, flags
 from pipeline.cli.arguments import check_destination, reporting_mismatch
-from pipeline.cli.flag_groups import CheckFlags, InputFlags, RebuildFlags, keywords_from
+from pipeline.cli.flag_groups import (
+    CheckFlags,
+    InputFlags,
+    QuantizeFlags,
+    RebuildFlags,
+    keywords_from,
+)
 
 
 def bundle_command(
@@ -76,6 +82,7 @@ def rebuild_command(
         str | None, Option(metavar="TARGET", help="As for compile. Default: the artifact's own.")
     ] = None,
     building: RebuildFlags,
+    quantizing: QuantizeFlags,
     custom_ops: flags.CustomOps = None,
     labels: flags.Labels = None,
     no_verify: flags.NoVerify = False,
@@ -87,7 +94,7 @@ def rebuild_command(
     from pipeline.cli.reports import build_object, build_report
     from pipeline.runtime.format.artifact import check_artifact_path
 
-    keywords = keywords_from(building, data, checking, target=target)
+    keywords = keywords_from(building, quantizing, data, checking, target=target)
     keywords |= {"custom_ops": custom_ops, "labels": labels}
     if output:  # It may be the artifact itself, whose source the new one keeps.
         check_destination(output, None, keywords)

@@ -104,6 +104,7 @@ def _build_lines(build: "BuildSummary") -> list[str]:
     options = dict(build.options)
     precision, kept = options.pop("precision", "fp32"), options.pop("keep_fp32", ())
     kept = ", ".join(f'"{name}"' for name in kept)
+    verdict = build.verification.quantization
     named = options.pop("target", build.target)
     return [
         f"  target      {build.target}" + ("" if named in build.target else f" ({named})"),
@@ -115,6 +116,7 @@ def _build_lines(build: "BuildSummary") -> list[str]:
         f"  memory      {format_size(build.weight_bytes)} of weights, "
         f"{format_size(build.library_bytes)} of code",
         *verification_report(build.verification),
+        *(f"  note: {note}" for note in (verdict.notes if verdict else ())),
         "Where each node runs",
         *console.table(["node", "operator", "kernel", "device", "origin"], rows),
     ]

@@ -13,6 +13,7 @@ from pipeline.cli.flag_groups import (
     BuildFlags,
     CheckFlags,
     InputFlags,
+    QuantizeFlags,
     SourceFlags,
     ToleranceFlags,
     flags_given,
@@ -36,6 +37,7 @@ def compile_command(
     ] = None,
     reading: SourceFlags,
     building: BuildFlags,
+    quantizing: QuantizeFlags,
     ray: flags.Ray = None,
     jobs: Annotated[
         int | None, Option(metavar="N", help="Local builds at a time. Default: one for each core.")
@@ -52,7 +54,7 @@ def compile_command(
     from pipeline.cli.reports import build_object, build_report
     from pipeline.runtime.format.artifact import check_artifact_path
 
-    groups, targets = (reading, building, data, checking), targets or ["auto"]
+    groups, targets = (reading, building, quantizing, data, checking), targets or ["auto"]
     options = keywords_from(*groups, verify=not no_verify)
     if len(sources) > 1 or len(targets) > 1 or ray is not None:
         if emit or report:
@@ -106,6 +108,8 @@ def export_command(
     *,
     output: Annotated[Path, Option("--output", "-o", help="The ONNX file to write.")],
     reading: SourceFlags,
+    precision: flags.ExportPrecision = "fp32",
+    quantizing: QuantizeFlags,
     no_simplify: Annotated[
         bool, Option("--no-simplify", help="Keep the graph as the exporter wrote it.")
     ] = False,
@@ -126,7 +130,7 @@ def export_command(
     ):
         settings = ExportSettings(
             output=output, simplify=not no_simplify, verify=not no_verify, progress=progress,
-            **keywords_from(*groups),
+            precision=precision, **keywords_from(*groups, quantizing),
         )  # fmt: skip
         report = export_and_report(source, settings)
     if as_json:

@@ -6,7 +6,14 @@ from typer import Option
 
 import pipeline
 from pipeline.cli import console, flags
-from pipeline.cli.flag_groups import BuildFlags, InputFlags, RunFlags, SourceFlags, keywords_from
+from pipeline.cli.flag_groups import (
+    BuildFlags,
+    InputFlags,
+    QuantizeFlags,
+    RunFlags,
+    SourceFlags,
+    keywords_from,
+)
 from pipeline.defaults import TUNING_SECONDS
 from pipeline.wording import counted
 
@@ -27,12 +34,13 @@ def tune_command(
     ray: flags.Ray = None,
     reading: SourceFlags,
     building: BuildFlags,
+    quantizing: QuantizeFlags,
     data: InputFlags,
     running: RunFlags,
     as_json: flags.Json = False,
 ) -> None:
     """Time other kernels on this hardware, and record the fastest."""
-    keywords = keywords_from(reading, building, data, running)
+    keywords = keywords_from(reading, building, quantizing, data, running)
     with console.keeping_output_clean(), console.showing_progress() as progress:
         tuning = pipeline.tune(
             source, target=target, budget=budget, again=again, ray=ray, progress=progress,

@@ -34,6 +34,8 @@ from pipeline.diagnostics.bisection.trials import MODEL_FILE, Builder
 from pipeline.diagnostics.inspection.describing import compiled_already
 from pipeline.errors import UsageError, VerificationError
 from pipeline.progress import Progress, silent
+from pipeline.quantizing.lowering import Lowering
+from pipeline.quantizing.request import Request
 from pipeline.runtime.format.artifact import Artifact, stateful_refusal
 from pipeline.runtime.format.verdict import Verification
 from pipeline.runtime.model import artifact_of
@@ -45,6 +47,7 @@ from pipeline.settings import (
     PathLike,
     PlannedSizes,
     ProgressSettings,
+    QuantizeSettings,
     RunSettings,
     SourceSettings,
     keywords_of,
@@ -88,7 +91,9 @@ class Bisection:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BisectSettings(ProgressSettings, CheckSettings, BuildSettings, SourceSettings):
+class BisectSettings(
+    ProgressSettings, CheckSettings, QuantizeSettings, BuildSettings, SourceSettings
+):
     target: str = "auto"
     output: PathLike | None = None
 
@@ -115,9 +120,15 @@ def bisect(source: Any, **keywords: Any) -> Bisection:
         built = plans[0]
         target = name_with_chips(built.target.label, built.target_name)
     shared = values_of(BuildSettings, settings) | values_of(RunSettings, settings)
-    shared["keep_fp32"] = built.keep_fp32
+    shared |= {"precision": built.precision, "keep_fp32": built.keep_fp32}
+    request = Request.of(settings.precision, settings.seed, settings)
     builder = Builder(target=target, custom_ops=settings.custom_ops, **shared)
     search = _Search(builder, built, options, folder, settings.progress or silent)
+    if artifact and request:
+        raise UsageError(
+            "an artifact's graph is searched as it is, with the layers that it has in integers.\n"
+            "Leave out --calibration, --max-error and that --precision, or name the source model."
+        )
     if artifact:
         manifest = artifact.manifest
         examples = resolve_examples(manifest.inputs, settings.example_inputs, manifest.processing)
@@ -129,7 +140,7 @@ def bisect(source: Any, **keywords: Any) -> Bisection:
             sizes = planned_sizes(manifest.inputs, None, settings.optimize_for)
             return search.planned_for(sizes).in_build(graph, definitions, examples, artifact)
     with scratch_folder() as scratch:
-        return search.from_source(source, scratch, settings)
+        return search.from_source(source, scratch, settings, request)
 
 
 @dataclass(frozen=True)
@@ -154,7 +165,9 @@ class _Search:
         builder = dataclasses.replace(self.builder, optimize_for=sizes)
         return dataclasses.replace(self, builder=builder)
 
-    def from_source(self, source: Any, scratch: Path, settings: SourceSettings) -> Bisection:
+    def from_source(
+        self, source: Any, scratch: Path, settings: SourceSettings, request: Request | None
+    ) -> Bisection:
         def prepared_in(name: str, check: CheckOptions | None) -> Prepared:
             (scratch / name).mkdir()
             return prepare_source(source, scratch / name, check, self.progress, settings)
@@ -173,7 +186,23 @@ class _Search:
         found = search._in_normalisation(prepared, scratch, settings.opset)
         if not found and has_failed:
             found = search._in_export(prepared)
+        if not found and request:
+            prepared, search = search._lowered(prepared, request, scratch)
         return found or search.in_build(prepared.reference, prepared.definitions, prepared.examples)
+
+    def _lowered(
+        self, prepared: Prepared, request: Request, scratch: Path
+    ) -> tuple[Prepared, "_Search"]:
+        """The graph and the precision that `compile` would build first."""
+        lowered = Lowering.of(
+            prepared, prepared.examples, self.built, request, scratch, self.progress
+        ).propose()
+        built = lowered.options or self.built
+        builder = dataclasses.replace(
+            self.builder, precision=built.precision, keep_fp32=built.keep_fp32
+        )
+        search = dataclasses.replace(self, builder=builder, built=built)
+        return prepared.with_graph(lowered.graph), search
 
     def _compared(
         self, prepared: Prepared, original: Original

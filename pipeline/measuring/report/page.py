@@ -9,6 +9,7 @@ import numpy as np
 
 from pipeline.measuring.report import figures
 from pipeline.measuring.report.content import Content
+from pipeline.quantizing import describing
 from pipeline.runtime.format.manifest import Manifest
 from pipeline.runtime.format.verdict import OutputComparison
 from pipeline.verification.concluding import Sample, coverage
@@ -46,6 +47,8 @@ def render_page(title: str, manifest: Manifest, content: Content) -> str:
         **vars(content),
         title=title,
         manifest=manifest,
+        quantization=manifest.verification.quantization,
+        describing=describing,
         drawings=list(_drawings(content)),
         kernels=kernels,
         coverage=coverage(content.verification) if content.verification else [],

@@ -59,6 +59,10 @@ class Layer:
     def channels(self) -> int:
         return self.shape[1] * self.groups
 
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.shape[0] > 1 and self.shape[1] == 1
+
 
 def find_layers(graph: onnx.GraphProto, constants: Constants) -> list[Layer]:
     """Those of the main graph that have constant float weights, in order."""

@@ -120,6 +120,9 @@ class GraphWriter:
             if needed.intersection(filter(None, node.output)):
                 nodes.append(node)
                 needed.update(names_read(node))
+        # What nothing read before is there for another reason, such as a state's first value.
+        read = {name for node in graph.node for name in names_read(node)}
+        needed.update(each.name for each in graph.initializer if each.name not in read)
         for tensor, name in self._tensors.values():
             graph.initializer.append(tensor)
             graph.initializer[-1].name = name

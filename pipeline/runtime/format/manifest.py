@@ -20,8 +20,11 @@ from pipeline.runtime.format.verdict import (
     CheckedSize,
     Divergence,
     EmulatorCounts,
+    KeptLayer,
     OutputComparison,
+    OutputError,
     PlanVerdict,
+    Quantization,
     Verification,
 )
 
@@ -273,7 +276,8 @@ class Manifest:
 
     @property
     def precision(self) -> str:
-        return str(self.options.get("precision", "fp32"))
+        """That of the layers in floats. The options have the one that was asked for."""
+        return str(self.options.get("floats", self.options.get("precision", "fp32")))
 
     @property
     def keep_fp32(self) -> tuple[str, ...]:
@@ -370,6 +374,14 @@ def _tensor_spec(data: dict[str, Any]) -> TensorSpec:
     return record_from(TensorSpec, data, guards=tuple(map(Guard.from_json, data.get("guards", ()))))
 
 
+def _quantization(data: dict[str, Any]) -> Quantization:
+    kept, outputs = (
+        records_from(KeptLayer, data["kept"]),
+        records_from(OutputError, data["outputs"]),
+    )
+    return record_from(Quantization, data, kept=kept, outputs=outputs)
+
+
 def _verification(data: dict[str, Any]) -> Verification:
     counts, export = data.get("emulator_counts"), data.get("export")
     return record_from(
@@ -381,4 +393,5 @@ def _verification(data: dict[str, Any]) -> Verification:
         sizes=records_from(CheckedSize, data.get("sizes", [])),
         export=export and _verification(export),
         divergence=data.get("divergence") and record_from(Divergence, data["divergence"]),
+        quantization=_quantization(data["quantization"]) if data.get("quantization") else None,
     )

@@ -95,6 +95,57 @@ class Divergence:
 
 
 @dataclass(frozen=True)
+class OutputError:
+    """An output's relative L2 error against the float model: over all samples, and in the worst.
+
+    None stands for infinity. Unless it `is_float`, they are the share of its values that differ.
+    """
+
+    name: str
+    error: float | None
+    worst_error: float | None
+    top1_agreement: float | None = None
+    is_float: bool = True
+
+
+Reason = Literal["asked", "error", "range", "samples", "speed", "unsupported"]
+
+
+@dataclass(frozen=True)
+class KeptLayer:
+    """A node that has a higher `precision` than was asked for."""
+
+    name: str
+    precision: str
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What became of the `precision` that was asked for.
+
+    `layers` counts those in each integer precision, and the others multiply in `floats`. The error
+    was measured by running the build on `device`, or without one by running its graph on
+    onnxruntime. Without `held_out_samples`, that was on verification's inputs.
+    """
+
+    precision: str
+    floats: str
+    layers: dict[str, int]
+    kept: tuple[KeptLayer, ...]
+    max_error: float | None
+    outputs: tuple[OutputError, ...]
+    calibration_samples: int
+    held_out_samples: int
+    device: str | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_lowered(self) -> bool:
+        return bool(self.layers) or self.floats != "fp32"
+
+
+@dataclass(frozen=True)
 class Verification:
     """`device` is where the model ran, and in what `precision`. `reason` says why nothing was
     shown, or names the overflow or the stray access that made it fail.
@@ -106,6 +157,8 @@ class Verification:
 
     With a `host`, the artifact's kernels were launched by host code for that processor family.
     Its own host code, which is for another, has not run.
+
+    A quantized build is compared with its quantized graph. `quantization` has that one's own error.
     """
 
     status: Literal["passed", "failed", "inconclusive", "skipped"]
@@ -123,6 +176,7 @@ class Verification:
     paths_compared: int = 0
     host: str | None = None
     divergence: Divergence | None = None
+    quantization: Quantization | None = None
 
     @property
     def passed(self) -> bool:

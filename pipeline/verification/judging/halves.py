@@ -23,6 +23,13 @@ _PRODUCTS = (
 _WITH_PRODUCTS = ("Einsum", "Attention", "LSTM", "GRU", "RNN", "DeformConv")
 
 
+def factors_of(node: onnx.NodeProto) -> list[str]:
+    """The inputs that it multiplies in a matmul or a convolution. Most nodes have none."""
+    if node.op_type in _PRODUCTS:
+        return node.input[:2]
+    return [*filter(None, node.input)] if node.op_type.endswith(_WITH_PRODUCTS) else []
+
+
 def with_short_mantissa(array: np.ndarray, bits: int) -> np.ndarray:
     """Rounds to so many significant bits, and keeps the range of float32, as tf32 and bf16 do."""
     mantissa, exponent = np.frexp(array)
@@ -102,8 +109,7 @@ class RoundedValues:
 
     def multiplies(self, node: onnx.NodeProto) -> bool:
         """Whether it has a matmul or a convolution whose operands the build rounds."""
-        is_product = node.op_type in _PRODUCTS or node.op_type.endswith(_WITH_PRODUCTS)
-        return node.name in self._matmuls and (is_product or self.hides_nodes(node))
+        return node.name in self._matmuls and (bool(factors_of(node)) or self.hides_nodes(node))
 
     def hides_nodes(self, node: onnx.NodeProto) -> bool:
         return (node.domain, node.op_type) in self._functions or any(nested_graphs(node))

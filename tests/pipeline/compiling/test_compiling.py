@@ -85,7 +85,7 @@ def test_defaults_without_a_gpu(cuda_artifact):
     "options",
     [
         {"target": "tpu"}, {"target": "cuda:sm_50"}, {"target": "cpu:pentium"}, {"opt_level": 4},
-        {"precision": "int4"}, {"threads": 0}, {"device": "gpu0"}, {"atol": -1}, {"seed": -1},
+        {"precision": "int3"}, {"threads": 0}, {"device": "gpu0"}, {"atol": -1}, {"seed": -1},
         {"target": "cpu", "device": "emulator"}, {"target": "cuda", "device": "cpu"},
     ],
     ids=str,

@@ -1,0 +1,1 @@
+"""Choose the scales of int8 layers from what the samples show."""

@@ -1,0 +1,125 @@
+"""Choose how a tensor becomes 8 bits for the layers that read it.
+
+A few channels are often far larger than the others, in transformers above all. Dividing each
+channel by a factor, and multiplying its weights by the same, moves that unevenness to the weights
+(SmoothQuant, arXiv 2211.10438). Rounding to a step d adds noise of variance d * d / 12, so the
+noise in the layers' results is known for each choice, and the least wins.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.quantizing.graphs.layers import Layer
+from pipeline.quantizing.graphs.qdq import Activation
+from pipeline.quantizing.int8.statistics import Statistics
+
+# How much of the unevenness moves.
+_STRENGTHS = (0.25, 0.5, 0.75)
+# A channel that the samples left nearly idle is taken to reach this share of the largest.
+_LEAST_REACH = 1 / 64
+# Other inputs wake other channels, and a fixed scale clips them. So each keeps room for this many
+# times what the samples showed, and for this share of the largest channel, up to that one's range.
+_HEADROOM, _LEAST_ROOM = 3, 1 / 4
+# A choice must cut the noise by its price. Smoothing costs a product, and with a fixed scale it
+# risks clipping. A scale for each row costs a pass.
+_SMOOTHING_PRICE, _FIXED_SMOOTHING_PRICE, _PER_ROW_PRICE = 1.1, 2.5, 1.5
+# After a GELU or a ReLU few steps need be negative.
+_ZEROS_OF_ROWS = (128, 64, 32, 16, 8, 4)
+_FILTERS_SEEN = 256
+_ALL_ZEROS = Activation(None, 1.0, 0)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """A layer's weights, summed up. `peaks` are [groups, filters, channels]: each window's largest.
+
+    `energies` are each channel's squared weights. Both are relative to the layer's result.
+    """
+
+    peaks: np.ndarray
+    energies: np.ndarray
+    window: int
+
+    @staticmethod
+    def of(layer: Layer, statistics: Statistics) -> "_Reader":
+        filters = layer.shape[0] // layer.groups
+        grouped = layer.weights().reshape(layer.groups, filters, layer.shape[1], -1)
+        weights = np.abs(grouped[:, :: -(-filters // _FILTERS_SEEN)].astype(np.float32))
+        energies = np.square(weights, dtype=np.float64).sum((1, 3)).ravel()
+        power = float(energies @ statistics.mean_squares) or 1.0
+        return _Reader(weights.max(3) / np.sqrt(power), energies / power, weights.shape[3])
+
+    @property
+    def reaches(self) -> np.ndarray:
+        """How near each channel comes to setting a filter's step."""
+        largest = self.peaks.max(2, keepdims=True)
+        return (self.peaks / np.where(largest, largest, 1)).max(1).ravel()
+
+    def noise(self, factors: np.ndarray, mean_squares: np.ndarray) -> float:
+        """What rounding the weights adds."""
+        by_group = factors.reshape(len(self.peaks), 1, -1)
+        steps = (self.peaks * by_group).max(2) / 127
+        inputs = (mean_squares.reshape(by_group.shape) / by_group**2).sum(2) * self.window
+        return float((steps**2 * inputs).sum()) / 12
+
+
+def choose_activation(layers: Sequence[Layer], statistics: Statistics) -> Activation:
+    """`layers` are those that read the tensor."""
+    readers = [_Reader.of(layer, statistics) for layer in layers]
+    energies = np.sum([reader.energies for reader in readers], 0)
+    weights = _evened(np.max([reader.reaches for reader in readers], 0))
+    reach = np.maximum(statistics.highs, -statistics.lows)
+
+    def smoothings(*sizes: np.ndarray) -> Iterator[np.ndarray | None]:
+        yield None
+        for size, strength in itertools.product(map(_evened, sizes), _STRENGTHS):
+            factors = size**strength / weights ** (1 - strength)
+            yield (factors / factors.max()).astype(np.float32)
+
+    def cost(activation: Activation) -> float:
+        smoothing, is_fixed = activation.smoothing, activation.scale is not None
+        factors = np.ones(len(reach)) if smoothing is None else smoothing.astype(np.float64)
+        noise = float((_noise(activation, statistics, factors) * energies * factors**2).sum())
+        noise += sum(reader.noise(factors, statistics.mean_squares) for reader in readers)
+        price = _FIXED_SMOOTHING_PRICE if is_fixed else _SMOOTHING_PRICE
+        return noise * (1 if smoothing is None else price) * (1 if is_fixed else _PER_ROW_PRICE)
+
+    options = [_with_fixed_scale(statistics, each) for each in smoothings(_with_room(reach))]
+    if len(statistics.rows):
+        is_lopsided = -4 * statistics.lows.min() < statistics.highs.max()
+        zeros = _ZEROS_OF_ROWS if is_lopsided else _ZEROS_OF_ROWS[:1]
+        for smoothing in smoothings(reach, np.sqrt(statistics.mean_squares)):
+            options += [Activation(smoothing, None, zero) for zero in zeros]
+    return min(options, key=cost)
+
+
+def _evened(sizes: np.ndarray) -> np.ndarray:
+    return np.maximum(sizes / np.float64(sizes.max() or 1), _LEAST_REACH)
+
+
+def _with_room(reaches: np.ndarray) -> np.ndarray:
+    largest = float(reaches.max())
+    return np.clip(_HEADROOM * reaches.astype(np.float64), _LEAST_ROOM * largest, largest)
+
+
+def _with_fixed_scale(statistics: Statistics, smoothing: np.ndarray | None) -> Activation:
+    """It covers all that the samples showed. Clipping the tails gains nothing on other inputs."""
+    factors = 1 if smoothing is None else smoothing
+    below, above = ((_with_room(x) / factors).max() for x in (-statistics.lows, statistics.highs))
+    scale = float(below + above) / 255
+    return Activation(smoothing, scale, round(below / scale)) if scale > 1e-30 else _ALL_ZEROS
+
+
+def _noise(activation: Activation, statistics: Statistics, factors: np.ndarray) -> np.ndarray:
+    """The mean squared error of each channel, after smoothing."""
+    rows, zero = statistics.rows / factors, activation.zero
+    if activation.scale is None:
+        steps = np.maximum(rows / (255 - zero), rows / -zero).max(1, keepdims=True) + 1e-30
+    elif len(rows):
+        steps = np.array(activation.scale)
+    else:
+        return np.full(len(factors), activation.scale**2 / 12)
+    return np.square(np.rint(rows / steps) * steps - rows).mean(0)

@@ -1,0 +1,1 @@
+"""Real samples: read from the user's files or iterable, and kept on disk."""

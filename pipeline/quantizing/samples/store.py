@@ -1,0 +1,99 @@
+"""Keep a fair share of a stream of samples on disk, and hold some out of calibration."""
+
+import hashlib
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+Item = TypeVar("Item")
+
+# More would take longer, and hardly move a scale. One in four is held out.
+MOST_SAMPLES, _HELD_OUT_EVERY = 320, 4
+
+
+@dataclass(frozen=True)
+class OnDisk(Generic[Item]):
+    """Items in a scratch file of ours. Only the one that is being read is in memory."""
+
+    path: Path
+    offsets: tuple[int, ...]
+
+    @staticmethod
+    def written(items: Iterable[Any], path: Path) -> "OnDisk[Any]":
+        return OnDisk(path, tuple(_appended(item, path) for item in items))
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def __iter__(self) -> Iterator[Item]:
+        for offset in self.offsets:
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                yield pickle.load(file)
+
+    def first(self, count: int) -> "OnDisk[Item]":
+        return OnDisk(self.path, self.offsets[:count])
+
+
+def _appended(item: Any, path: Path) -> int:
+    with path.open("ab") as file:
+        offset = file.tell()
+        pickle.dump(item, file, pickle.HIGHEST_PROTOCOL)
+    return offset
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Both parts are in one file. With nothing to calibrate on, the others are not real."""
+
+    calibration: OnDisk[Arrays]
+    held_out: OnDisk[Arrays]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def are_real(self) -> bool:
+        return bool(self.calibration)
+
+    @property
+    def path(self) -> Path:
+        return self.held_out.path
+
+    def moved_to(self, path: Path) -> "Samples":
+        parts = (OnDisk[Arrays](path, each.offsets) for each in (self.calibration, self.held_out))
+        return Samples(next(parts), next(parts), self.notes)
+
+
+def distinct_share(samples: Iterable[Arrays], path: Path) -> OnDisk[Arrays]:
+    """Those with the smallest digests, in that order.
+
+    So the choice is even over a sorted stream and the same in any order, and a sample that comes
+    twice cannot be both calibrated on and held out.
+    """
+    kept: dict[bytes, int] = {}
+    for sample in samples:
+        digest = _digest(sample)
+        if digest in kept or (len(kept) == MOST_SAMPLES and digest > max(kept)):
+            continue
+        kept[digest] = _appended(sample, path)
+        if len(kept) > MOST_SAMPLES:
+            del kept[max(kept)]
+    return OnDisk(path, tuple(kept[digest] for digest in sorted(kept)))
+
+
+def with_some_held_out(samples: OnDisk[Arrays], notes: Sequence[str] = ()) -> Samples:
+    held_out = samples.offsets[::_HELD_OUT_EVERY]
+    others = tuple(offset for offset in samples.offsets if offset not in held_out)
+    return Samples(OnDisk(samples.path, others), OnDisk(samples.path, held_out), tuple(notes))
+
+
+def _digest(sample: Arrays) -> bytes:
+    digest = hashlib.sha256()
+    for array in sample.values():
+        digest.update(repr(array.shape).encode())
+        digest.update(array.tobytes())
+    return digest.digest()
