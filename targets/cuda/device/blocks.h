@@ -2,12 +2,26 @@
 
 namespace tvmp {
 
+__device__ __forceinline__ unsigned minus_halves(unsigned a, unsigned b) {
+  unsigned pair;
+  asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+__device__ __forceinline__ unsigned times_halves(unsigned a, unsigned b) {
+  unsigned pair;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
 // A panel of 16 filters. The sizes are those of `BlockLayout`, and `Zero` is unused without zeros.
 template <int Bits, int BlockLines, int Lines, int ZerosStart, int CodesStart, class Scale,
           class Zero>
 struct Panel {
   static constexpr int kFilters = 16, kCodes = 32 / Bits;
   static constexpr bool kHasZeros = CodesStart > ZerosStart;
+  // Then a weight is the product of two halves.
+  static constexpr bool kIsExactInHalves = sizeof(Scale) == 2 && sizeof(Zero) == 1;
 
   // Whether any `count` lines, from a multiple of that on, are of one block.
   __device__ static constexpr bool keeps_together(int count) {
@@ -39,6 +53,13 @@ struct Panel {
     return as_float<Scale>(held + Count, filter);
   }
 
+  // One filter's scale of 16 bits, in both halves of a register.
+  __device__ __forceinline__ static unsigned scale_twice(const unsigned* held) {
+    unsigned short bits;
+    memcpy(&bits, held + 1, sizeof bits);
+    return bits * 0x10001u;
+  }
+
   // For zeros that are whole numbers.
   template <int Count>
   __device__ __forceinline__ static unsigned whole_zero(const unsigned* held, int filter) {
@@ -63,16 +84,23 @@ struct Panel {
     }
   }
 
-  // Codes `i` and `i + kCodes / 2` of a filter's word, less their zero, as two halves.
+  // The same for codes 2i and 2i + 1 of a filter's word, as two halves. Zeros must be whole.
   template <int Count>
-  __device__ __forceinline__ static unsigned centred_pair(const unsigned* held, int filter, int i) {
-    constexpr unsigned kBoth = 0x10001, kPower = 0x6400 * kBoth;
-    const unsigned sums = held[filter] >> Bits * i & ((1 << Bits) - 1) * kBoth | kPower;
-    unsigned pair;
-    asm("sub.rn.f16x2 %0, %1, %2;"
-        : "=r"(pair)
-        : "r"(sums), "r"(whole_zero<Count>(held, filter) * kBoth + kPower));
-    return pair;
+  __device__ __forceinline__ static unsigned centred_pair(const unsigned* held, int filter,
+                                                          unsigned word, int i) {
+    const int low = 2 * i * Bits, high = low + Bits;
+    const unsigned mask = (1 << Bits) - 1, bytes = __byte_perm(word, 0, low / 8 | high / 8 << 8);
+    const unsigned powers = 25 - low % 8 << 10 | 25 - high % 8 << 26;
+    const unsigned sums = bytes & (mask << low % 8 | mask << 16 + high % 8) | powers;
+    unsigned moved_zeros;
+    if constexpr (kHasZeros) {
+      constexpr unsigned kBoth = 0x10001, k1024 = 0x6400 * kBoth;
+      const unsigned zeros = whole_zero<Count>(held, filter) * kBoth + k1024;
+      moved_zeros = Bits == 8 ? zeros : minus_halves(zeros, minus_halves(k1024, powers));
+    } else {
+      moved_zeros = powers | 1 << Bits - 1 + low % 8 | 1 << Bits + 15 + high % 8;
+    }
+    return minus_halves(sums, moved_zeros);
   }
 
  private:
@@ -104,19 +132,31 @@ struct PackedChunk {
     }
   }
 
-  // Each weight is computed in float32, and so is rounded only once.
+  // Either way, each weight is rounded only once.
   template <class Layout>
   __device__ __forceinline__ static void publish(unsigned char* tile, int row, int chunk,
                                                  const unsigned* held) {
-    float weights[kLength];
+    if constexpr (P == fp16 && Weights::kIsExactInHalves) {
+      unsigned pairs[kLength / 2];
 #pragma unroll
-    for (int i = 0; i < kLength; ++i) {
-      const unsigned* own = held + 4 * (i / kRun);
-      weights[i] = Weights::template centred<1>(own, 0, own[0] >> own[3], i % kRun) *
-                   Weights::template scale<1>(own, 0);
-      if constexpr (P == tf32) round_to_tf32<1>(reinterpret_cast<unsigned*>(weights + i));
+      for (int i = 0; i < kLength; i += 2) {
+        const unsigned* own = held + 4 * (i / kRun);
+        const unsigned codes =
+            Weights::template centred_pair<1>(own, 0, own[0] >> own[3], i % kRun / 2);
+        pairs[i / 2] = times_halves(codes, Weights::scale_twice(own));
+      }
+      tvmp::publish<P, Layout>(tile, row, chunk, reinterpret_cast<const Half*>(pairs));
+    } else {
+      float weights[kLength];
+#pragma unroll
+      for (int i = 0; i < kLength; ++i) {
+        const unsigned* own = held + 4 * (i / kRun);
+        weights[i] = Weights::template centred<1>(own, 0, own[0] >> own[3], i % kRun) *
+                     Weights::template scale<1>(own, 0);
+        if constexpr (P == tf32) round_to_tf32<1>(reinterpret_cast<unsigned*>(weights + i));
+      }
+      tvmp::publish<P, Layout>(tile, row, chunk, weights);
     }
-    tvmp::publish<P, Layout>(tile, row, chunk, weights);
   }
 };
 
@@ -140,18 +180,15 @@ __device__ __forceinline__ void add_line(float* sums, const unsigned* held, cons
 // applied to the sums, so no weight is rounded.
 template <class Weights, class T>
 __device__ __forceinline__ void add_lines(float* sums, const unsigned* held, const T* inputs) {
-  constexpr int kPairs = Weights::kCodes / 2;
   float part[4] = {};
 #pragma unroll
-  for (int pair = 0; pair < kPairs; pair += 2) {
+  for (int pair = 0; pair < Weights::kCodes / 2; pair += 2) {
     unsigned a[4], b[2];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      a[2 * i] = Weights::template centred_pair<2>(held, 0, pair + i);
-      a[2 * i + 1] = Weights::template centred_pair<2>(held, 1, pair + i);
-      const T both[] = {inputs[pair + i], inputs[kPairs + pair + i]};
-      convert<2>(reinterpret_cast<Half*>(b + i), both);
+    for (int i = 0; i < 4; ++i) {
+      a[i] = Weights::template centred_pair<2>(held, i % 2, held[i % 2], pair + i / 2);
     }
+    convert<4>(reinterpret_cast<Half*>(b), inputs + 2 * pair);
     multiply_fragments<fp16>(part, a, b);
   }
 #pragma unroll

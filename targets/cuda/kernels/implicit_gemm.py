@@ -21,7 +21,7 @@ from targets.cuda.gemm.patch_loading import GatheredPlanes, Region, filled_halo
 from targets.cuda.gemm.weights import FilterRows, PackedWeights
 from targets.cuda.gemm.zero_points import offset_buffers, padding_byte, with_offsets
 from targets.cuda.instructions import FRAGMENT, GpuInstruction, instructions_for
-from targets.cuda.kernels.streamed_blocks import stream_if_few
+from targets.cuda.kernels.streamed_blocks import rows_for_tiles, stream_if_few
 from targets.cuda.primitives.addressing import Pixel, as_int32, channel_width, common_factor
 from targets.cuda.primitives.launch import ONE_LAUNCH
 from targets.cuda.primitives.limits import require_32_bits
@@ -124,7 +124,7 @@ def _problem(
     channels = round_up(shape.group_channels, length if kind is Halo else 1)
     return Problem(
         shape.groups,
-        size_hint(shape.pixels),
+        rows_for_tiles(task) if task.blocks else size_hint(shape.pixels),
         shape.group_filters,
         channels * shape.taps,
         dataclasses.replace(left, fill=padding_byte(task)),

@@ -18,10 +18,12 @@ from targets.cuda.primitives.addressing import Pixel, as_int32, channel_width, c
 from targets.cuda.primitives.launch import launch
 from targets.cuda.primitives.results import conv_results
 from targets.cuda.spec import WARP, CudaSpec
+from targets.cuda.tiling.feeds import has_whole_zeros
 from targets.ir.blocks.format import PANEL, WORD
 from targets.ir.conv_task import ConvTask
 from targets.ir.dtypes import FP16
 from targets.ir.expressions import Buffer, Expr, in_kernel
+from targets.ir.indexing import size_hint
 from targets.ir.rounding import ceil_div
 from targets.ir.views import CHANNEL
 from targets.tir.kernels import Candidate, Kernel
@@ -53,8 +55,7 @@ def _uses_tensor_cores(task: ConvTask) -> bool:
     """They sum over a whole turn before its scale is applied, and take only whole numbers."""
     layout = task.layout
     has_whole_turns = layout.block_lines % LINES == 0 or layout.blocks == 1
-    has_whole_zeros = layout.format.zero_type in (None, "uint8")
-    return task.types.operand == FP16 and has_whole_turns and has_whole_zeros
+    return task.types.operand == FP16 and has_whole_turns and has_whole_zeros(layout.format)
 
 
 def _most_rows(task: ConvTask) -> int:
@@ -79,6 +80,12 @@ def streamed_candidates(task: ConvTask, gpu: CudaSpec) -> Iterator[Candidate]:
             yield Candidate(
                 f"streamed by {plan.warps} warps", functools.partial(_kernel, task, plan)
             )
+
+
+def rows_for_tiles(task: ConvTask) -> int:
+    """How many rows to plan tiles for. A dynamic layer streams its smallest runs."""
+    rows = task.shape.pixels
+    return rows if isinstance(rows, int) else max(size_hint(rows), 2 * _most_rows(task))
 
 
 def stream_if_few(

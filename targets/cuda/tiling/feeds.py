@@ -6,8 +6,8 @@ import numpy as np
 
 from targets.cuda.primitives.addressing import CHUNK_BYTES, common_factor
 from targets.cuda.spec import CudaSpec
-from targets.ir.blocks.format import PANEL, WORD, BlockLayout
-from targets.ir.dtypes import BYTE_TYPES, NumberFormat
+from targets.ir.blocks.format import PANEL, WORD, BlockFormat, BlockLayout
+from targets.ir.dtypes import BYTE_TYPES, FP16, NumberFormat
 from targets.ir.indexing import size_hint
 from targets.ir.matmul_tasks import Matrix
 from targets.ir.rounding import ceil_div
@@ -87,6 +87,10 @@ class Feed:
         return self.bytes_per_chunk // 4 + 2 * (self.length // self.width - 1)
 
 
+def has_whole_zeros(kind: BlockFormat) -> bool:
+    return kind.zero_type in (None, "uint8")
+
+
 @dataclass(frozen=True)
 class BlockFeed(Feed):
     """Weights in blocks. Neighbouring filters' words are neighbours, so it goes along the rows."""
@@ -110,8 +114,10 @@ class BlockFeed(Feed):
 
     @property
     def loads_per_chunk(self) -> int:
-        """With the instructions that unpack it, which are about four for each weight."""
-        return 3 * self.length // self.run + 4 * self.length
+        """With the instructions that unpack it, which are half as many in pairs of halves."""
+        kind = self.layout.format
+        is_paired = (self.operand, kind.scale_type) == (FP16, FP16.dtype) and has_whole_zeros(kind)
+        return 3 * self.length // self.run + (2 if is_paired else 4) * self.length
 
     def registers_per_chunk(self, gpu: CudaSpec) -> int:
         return self.held_per_chunk

@@ -2,38 +2,15 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import pipeline
 from pipeline.runtime.model import artifact_of
-from targets.ir.blocks.weights import packed_codes
-from tests.support.cuda.choosing import device_for, eighths
+from tests.support.cuda.choosing import compile_in_turns, device_for, eighths
+from tests.support.generators.quantized_layers import packed_layer, random_packed_layer
 from tests.support.kernels import kinds
-from tests.support.models import assert_close, parse_model
-
-
-def packed_layer(rng, rows, depth, filters, bits, block, zeros=None, scales="float16"):
-    """A MatMulNBits with a bias, and the function that it computes, in float64.
-
-    With `scales` of float16 they are powers of two, so that every weight is exact in any precision.
-    """
-    blocks = -(-depth // block)
-    codes = rng.integers(2**bits, size=(filters, blocks, block))
-    factors = 2.0 ** -rng.integers(4, 7, (filters, blocks))
-    factors = (factors if scales == "float16" else factors * rng.uniform(1, 2)).astype("f")
-    zero = rng.integers(2**bits, size=factors.shape) if zeros else np.full(1, 2 ** (bits - 1))
-    zero = zero / 2 if zeros == "float" else zero
-    given = {"z": zero.astype("f") if zeros == "float" else packed_codes(zero, bits)}
-    model = parse_model(
-        f"""g (float[{rows},{depth}] x) => (y) {{
-            p = com.microsoft.MatMulNBits
-                <K = {depth}, N = {filters}, bits = {bits}, block_size = {block}>
-                (x, codes, scales{", z" if zeros else ""})
-            y = Add(p, bias) }}""",
-        codes=packed_codes(codes, bits), scales=factors, bias=(bias := eighths(rng, filters)),
-        **(given if zeros else {}),
-    )  # fmt: skip
-    weights = ((codes - zero[..., None]) * factors[..., None]).reshape(filters, -1)[:, :depth]
-    return model, lambda x: {"y": (x.astype("d") @ weights.T + bias).astype("f")}
+from tests.support.models import assert_close
 
 
 def build(model, target, precision):
@@ -71,3 +48,25 @@ def test_an_fp32_build_keeps_its_accuracy_and_the_weights_packed(rows, kind):
     assert kinds(compiled) == [kind]
     in_file = sum(len(each.raw_data) for each in model.graph.initializer)
     assert len(artifact_of(compiled).weights) <= 1.15 * in_file
+
+
+BUILDS = (
+    ("cuda:sm_75", "fp16"), ("cuda:sm_80", "fp16"), ("cuda:sm_90", "fp16"), ("cuda:sm_90", "tf32"),
+    ("cuda:sm_89", "bf16"), ("cuda:sm_75", "fp32"), ("cuda:sm_80", "fp32"), ("cuda:sm_90", "fp32"),
+)  # fmt: skip
+
+
+def check_random_layer(seed):
+    rng = np.random.default_rng(seed)
+    model, expected, inputs = random_packed_layer(rng)
+    target, precision = BUILDS[rng.integers(len(BUILDS))]
+    compiled = compile_in_turns(model, target, precision, int(rng.integers(2) * rng.integers(30)))
+    for x in inputs:
+        assert_close(compiled.run({"x": x}), expected(x), 1e-2 if precision == "bf16" else 1e-6)
+    assert not any(kernel.spill_bytes for kernel in compiled.kernels)
+
+
+@settings(max_examples=settings().max_examples // 6)
+@given(seed=st.integers(0, 2**32))
+def test_random_layers(seed):
+    check_random_layer(seed)

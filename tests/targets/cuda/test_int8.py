@@ -2,18 +2,16 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import pipeline
-from tests.support.cuda.choosing import DEVICE, compile_with_instruction
+from tests.support.cuda.choosing import DEVICE, compile_in_turns, compile_with_instruction
+from tests.support.generators.quantized_layers import random_int8_layer, steps
 from tests.support.kernels import kinds
 from tests.support.models import assert_close, parse_model, run_onnxruntime
 
 RNG = np.random.default_rng(0)
-
-
-def steps(dtype, *shape):
-    limits = np.iinfo(dtype)
-    return RNG.integers(limits.min, limits.max, shape, dtype, endpoint=True)
 
 
 def convolution(dtype, zero, channels, filters, size=(5, 6), groups=1):
@@ -23,10 +21,10 @@ def convolution(dtype, zero, channels, filters, size=(5, 6), groups=1):
             first = Transpose <perm = [0,3,1,2]> (x)
             sums = ConvInteger <pads = [1,1,1,1], group = {groups}> (first, w, zero)
             y = Transpose <perm = [0,2,3,1]> (sums) }}""",
-        w=steps("int8", filters, channels // groups, 3, 3),
+        w=steps(RNG, "int8", filters, channels // groups, 3, 3),
         zero=np.array(zero, dtype),
     )
-    return model, {"x": steps(dtype, 2, *size, channels)}
+    return model, {"x": steps(RNG, dtype, 2, *size, channels)}
 
 
 @pytest.mark.parametrize(
@@ -63,9 +61,9 @@ def test_a_quantized_network_takes_one_launch_a_layer(tmp_path):
             fq = QuantizeLinear(f, s, z)  fd = DequantizeLinear(fq, s, z)
             w4 = DequantizeLinear(last, small)  y = MatMul(fd, w4) }""",
         s=np.float32(2**-5), z=np.uint8(131), small=np.float32(2**-9),
-        thin=steps("int8", 32, 3, 3, 3), dense=steps("int8", 32, 32, 1, 1),
-        own=steps("int8", 32, 1, 3, 3), last=steps("int8", 32, 7),
-        bias=steps("int8", 32).astype("f") / 64,
+        thin=steps(RNG, "int8", 32, 3, 3, 3), dense=steps(RNG, "int8", 32, 32, 1, 1),
+        own=steps(RNG, "int8", 32, 1, 3, 3), last=steps(RNG, "int8", 32, 7),
+        bias=steps(RNG, "int8", 32).astype("f") / 64,
     )  # fmt: skip
     inputs = {"x": 3 * RNG.standard_normal((1, 3, 9, 10), "f")}
     compiled = pipeline.compile(
@@ -80,3 +78,19 @@ def test_a_quantized_network_takes_one_launch_a_layer(tmp_path):
     assert (
         sum(k.integer_tensor_core_flops >= k.flops_needed for k in kernels if k.flops_needed) == 2
     )
+
+
+def check_random_layer(seed):
+    rng = np.random.default_rng(seed)
+    model, inputs = random_int8_layer(rng)
+    target = f"cuda:sm_{rng.choice([75, 80, 89, 90, 90, 120])}"
+    compiled = compile_in_turns(model, target, "fp32", int(rng.integers(2) * rng.integers(30)))
+    assert_close(compiled.run(inputs), run_onnxruntime(model, inputs), fraction=0)
+    assert any(kind.startswith("int8_") for kind in kinds(compiled))
+    assert not any(kernel.spill_bytes for kernel in compiled.kernels)
+
+
+@settings(max_examples=settings().max_examples // 6)
+@given(seed=st.integers(0, 2**32))
+def test_random_layers(seed):
+    check_random_layer(seed)
