@@ -10,4 +10,6 @@ TOP_LABELS = 5
 NEW_TOKENS = 512
 BENCH_PROMPT_TOKENS = 256
 BENCH_NEW_TOKENS = 64
+# Of a decoder's probabilities for the next token.
+MAX_DECODER_ERRORS = {"int4": 0.45, "int8": 0.1, "auto": 0.1}
 MAX_ERROR = 0.05

@@ -96,7 +96,7 @@ class Decoder:
         if len(shape) != 4 or not (shape[1] and shape[3]):
             raise UnsupportedModelError(
                 f'"{past}" is not [batch, heads, tokens, width] with fixed heads and width.\n'
-                "Export the decoder again, or compile the transformers model that it came from."
+                "Keep its genai_config.json beside it, or compile the model that it came from."
             )
         return batch, shape[1], length, shape[3]
 

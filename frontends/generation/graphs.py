@@ -29,7 +29,7 @@ class Graph:
         domains = {opset.domain for opset in header.opset_import}
         header.opset_import.extend(o for o in model.opset_import if o.domain not in domains)
         header.functions.extend(model.functions)
-        self._taken |= value_names(model.graph)
+        self._taken |= value_names(model.graph) | {node.name for node in model.graph.node}
         self.weights |= {tensor.name: tensor for tensor in model.graph.initializer}
         for node in model.graph.node:
             if node.op_type == "Constant" and node.attribute[0].name == "value":

@@ -29,9 +29,8 @@ _BRANCH = "use_cache_branch"
 def decoder_file(folder: Path) -> Path | None:
     """Hub repositories keep their graphs in a folder `onnx`."""
     names = [f"{name}.onnx" for name in _DECODERS]
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        settings = json.loads((folder / "genai_config.json").read_bytes())
-        names.insert(0, Path(settings["model"]["decoder"]["filename"]).name)
+    if isinstance(named := _genai_settings(folder).get("filename"), str):
+        names.insert(0, named)
     for place in (folder, folder / "onnx"):
         files = sorted(place.glob("*.onnx"))
         if found := [place / name for name in names if place / name in files]:
@@ -46,20 +45,29 @@ def decoder_file(folder: Path) -> Path | None:
     return None
 
 
+def _genai_settings(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return dict(json.loads((folder / "genai_config.json").read_bytes())["model"]["decoder"])
+    return {}
+
+
 def read_onnx_decoder(
     source: Path | onnx.ModelProto, folder: Path, declared: Callable[[int], Processing]
 ) -> DecoderSource:
     """`declared` gives the settings that lie beside it, for a size of the vocabulary."""
     stored = load_source(source, folder)
     stored = _one_branch(stored.with_graph(reference_graph(stored.model, {})))
-    decoder = Decoder.of(stored.model.graph)
-    if any(each.is_cross and each.past for each in decoder.cache) or (
-        ENCODED not in decoder.inputs and any("encoder" in name for name in decoder.inputs)
-    ):
+    if any(".encoder." in value.name for value in stored.model.graph.input):
         raise UnsupportedModelError(
             "this decoder takes the keys of its cross-attention from another graph.\n"
             "Name the folder, or its decoder_model.onnx."
         )
+    decoder = Decoder.of(stored.model.graph)
+    # onnxruntime-genai's graphs leave the width of the cache to its settings.
+    if width := isinstance(source, Path) and _genai_settings(source.parent).get("head_size"):
+        for past in filter(None, (each.past for each in decoder.cache)):
+            last = decoder.inputs[past].type.tensor_type.shape.dim[-1]
+            last.dim_value = last.dim_value or width
     logits = next(value for value in stored.model.graph.output if value.name == decoder.logits)
     sizes = [dimension.dim_value for dimension in logits.type.tensor_type.shape.dim]
     processing = declared(sizes[-1] if sizes and sizes[-1] else np.iinfo(np.int32).max)

@@ -45,6 +45,8 @@ def trace_encoder(model: Any, example: np.ndarray | None, weights: WeightFile) -
 
 def trace_decoder(model: Any, example: np.ndarray | None, weights: WeightFile) -> onnx.ModelProto:
     """The keys and values of cross-attention are outputs, computed from the encoder's result."""
+    if any(getattr(transformers.DynamicCache(config=model.config), "is_linear", ())):
+        raise _without_keys(model)
     inputs = {"input_ids": _ids(model, _PAST), **_encoded(model, example)}
     cache = _new_cache(model)
     with left_unchanged(model):
@@ -128,11 +130,15 @@ def _layers(model: Any, cache: Any) -> tuple[Sequence[Any], Sequence[Any]]:
     own = getattr(cache, "self_attention_cache", cache).layers
     cross = cache.cross_attention_cache.layers if model.config.is_encoder_decoder else []
     if not own or any(layer.keys is None or layer.keys.ndim != 4 for layer in (*own, *cross)):
-        raise UnsupportedModelError(
-            f"{type(model).__name__} does not keep keys and values in each layer of its cache.\n"
-            "Only such models can be built to generate. Leave out --task."
-        )
+        raise _without_keys(model)
     return own, cross
+
+
+def _without_keys(model: Any) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{type(model).__name__} has layers whose state is not keys and values, such as recurrent "
+        "ones.\nLeave out --task to compile it without a cache."
+    )
 
 
 def _keys_and_values(layers: Sequence[Any]) -> list[torch.Tensor]:

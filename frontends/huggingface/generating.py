@@ -66,7 +66,7 @@ def _from_transformers(source: Any, request: ExportRequest) -> DecoderSource:
         )
     require_transformers(source)
     with quietly():
-        from frontends.huggingface.declared import generation_declared_by
+        from frontends.huggingface.declared import declared_by, generation_declared_by
         from frontends.huggingface.decoders import trace_decoder, trace_encoder
         from frontends.huggingface.loading import load
 
@@ -86,6 +86,8 @@ def _from_transformers(source: Any, request: ExportRequest) -> DecoderSource:
         if model.config.is_encoder_decoder:
             shape = None if example is None else example.shape[1:]
             encoder = Encoder(trace_encoder(model, example, weights), shape)
+            pictures = declared_by(loaded, request, encoder.model.graph).processing.pictures
+            processing = dataclasses.replace(processing, pictures=pictures)
     stored = StoredModel(decoder, request.folder)
     return DecoderSource(stored, encoder, processing, "transformers", lambda s: _scorer(model, s))
 

@@ -14,7 +14,7 @@ from frontends.graph.traversal import all_nodes, nested_graphs
 from pipeline.errors import MachineError, UsageError
 from pipeline.runtime.devices import DeviceChoice
 from pipeline.runtime.format.manifest import Manifest
-from pipeline.runtime.format.verdict import Quantization
+from pipeline.runtime.format.verdict import Divergence, Quantization
 from pipeline.settings import MIXED_PRECISIONS, RECORDED_KEYWORDS, BuildSettings, PlannedSizes
 from pipeline.target_names import cuda_target, describe_target, resolve_target
 from targets.cuda.spec import FIRST_WITH, WITHOUT_A_GPU, CudaSpec, for_all
@@ -91,6 +91,14 @@ def with_quantization(manifest: Manifest, verdict: Quantization) -> Manifest:
     """Its options then have the precision that was asked for, and that of its floats beside it."""
     options = manifest.options | {"precision": verdict.precision, "floats": manifest.precision}
     verification = dataclasses.replace(manifest.verification, quantization=verdict)
+    return dataclasses.replace(manifest, options=options, verification=verification)
+
+
+def with_divergence(manifest: Manifest, found: Divergence) -> Manifest:
+    """As `with_quantization`, for a decoder. What its own check measured takes precedence."""
+    options = manifest.options | {"precision": found.precision, "floats": manifest.precision}
+    found = manifest.verification.divergence or found
+    verification = dataclasses.replace(manifest.verification, divergence=found)
     return dataclasses.replace(manifest, options=options, verification=verification)
 
 

@@ -32,6 +32,7 @@ from pipeline.runtime.format.verdict import Verification
 from pipeline.runtime.host import default_threads
 from pipeline.scratch import scratch_folder
 from pipeline.settings import (
+    MIXED_PRECISIONS,
     BuildSettings,
     CheckSettings,
     OptimizeFor,
@@ -102,6 +103,7 @@ def compile_many(sources: Sequence[PathLike], **keywords: Any) -> list[BuildOutc
     check, builds = checking if settings.verify else None, _builds_by_target(settings)
     check_optimize_for(settings.optimize_for)
     request = Request.of(settings.precision, settings.seed, settings)
+    request = request or Request.for_decoder(settings)
     paths = artifact_paths(names, [*builds], settings.output)
 
     with ExitStack() as stack:
@@ -242,7 +244,9 @@ def export_job(
     """Runs on the caller's machine, where the model's files and its framework are."""
     folder.mkdir()
     settings = SourceSettings(**unpack_user_code(packed_settings))
-    prepared = prepare_source(source, folder, check, silent, settings)
+    is_for_decoder = request and settings.task and request.precision in MIXED_PRECISIONS
+    quantizing, request = (request, None) if is_for_decoder else (None, request)
+    prepared = prepare_source(source, folder, check, silent, settings, quantizing=quantizing)
     prepared = with_planned_sizes(prepared, optimize_for)
     graph = prepared.source.model.SerializeToString()
     data = data_file(prepared)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from frontends.graph.storage import StoredModel
 from pipeline.building.artifacts import build_artifact, with_source
-from pipeline.building.options import check_kept_nodes
+from pipeline.building.options import check_kept_nodes, with_divergence
 from pipeline.compiling.winograd_fallback import Outcome, with_fallback
 from pipeline.errors import InternalError, VerificationError
 from pipeline.measuring.report.content import Content
@@ -49,7 +49,10 @@ def built_and_checked(
         report(outcome.artifact, Content(verification, outcome.samples))
     if outcome.failure:
         raise outcome.failure
-    return outcome.artifact
+    if (yardstick := prepared.generation.yardstick) is None:
+        return outcome.artifact
+    manifest = with_divergence(outcome.artifact.manifest, yardstick.found)
+    return dataclasses.replace(outcome.artifact, manifest=manifest)
 
 
 def _attempt(

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from frontends.graph.storage import DATA_FILE
-from pipeline.building.options import with_quantization, with_recorded
+from pipeline.building.options import with_divergence, with_quantization, with_recorded
 from pipeline.compiling.single import CompileSettings, compile
 from pipeline.errors import UsageError
 from pipeline.loading import ModelOrPath, artifact_from, model_from
@@ -43,6 +43,8 @@ def rebuild(model: ModelOrPath, **keywords: Any) -> Model:
     if verdict and (verdict.layers or verdict.floats == manifest.precision):
         verdict = dataclasses.replace(verdict, floats=manifest.precision)
         manifest = with_quantization(manifest, verdict)
+    if found := old.manifest.verification.divergence:
+        manifest = with_divergence(manifest, found)
     placement = {name: options[name] for name in ("device", "threads", "seed") if name in options}
     return model_from(dataclasses.replace(new, manifest=manifest), **placement)
 
@@ -51,6 +53,9 @@ def _carried_over(
     manifest: Manifest, keywords: dict[str, Any]
 ) -> tuple[Quantization | None, dict[str, Any]]:
     """The verdict on its lower precision, if the keywords leave that as it is, and those to use."""
+    found = manifest.verification.divergence
+    if found and keywords.get("precision") == found.precision:
+        return None, keywords | {"precision": None}
     if (verdict := manifest.verification.quantization) is None:
         return None, keywords
     changes = (keywords.get(name) for name in ("calibration", "max_error", "keep_fp32"))

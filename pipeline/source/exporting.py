@@ -34,6 +34,7 @@ from pipeline.settings import (
     keywords_of,
 )
 from pipeline.source.preparing import check_rewrite, prepare_source
+from pipeline.verification.generation.checking import check_export
 from pipeline.verification.options import CheckOptions
 
 
@@ -83,6 +84,13 @@ def export_and_report(source: Any, settings: ExportSettings) -> ExportReport:
     with scratch_folder() as folder:
         prepared = prepare_source(source, folder, check, progress, settings)
         graph = prepared.reference
+        if settings.task:  # It is simple already, and random inputs would not suit its cache.
+            simplify, expected = False, prepared.generation.expected
+            if check and expected:
+                prepared = dataclasses.replace(
+                    prepared, export_check=check_export(graph, expected, check)
+                )
+            check = None
         require_onnx(graph.model, "export", "Export the model that the module was made from.")
         if settings.opset:  # A custom operator's definition may have raised it.
             graph = graph.with_graph(convert_opset(graph.model, settings.opset))

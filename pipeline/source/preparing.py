@@ -34,6 +34,8 @@ from pipeline.data.onnx_metadata import write_processing
 from pipeline.data.onnx_signature import tensor_spec
 from pipeline.errors import ModelError, UsageError, VerificationError
 from pipeline.progress import Progress
+from pipeline.quantizing.decoders.choosing import quantize_decoder
+from pipeline.quantizing.request import Request
 from pipeline.runtime.format.verdict import Verification
 from pipeline.settings import Names, SourceSettings, changed_values, values_of
 from pipeline.source.dynamic_axes import with_derived_shapes
@@ -45,7 +47,7 @@ from pipeline.source.states import check_calls, declare_named_states
 from pipeline.verification.checking import load_definitions
 from pipeline.verification.entries import examples_with_states
 from pipeline.verification.explaining import differences
-from pipeline.verification.generation.checking import GenerationCheck
+from pipeline.verification.generation.checking import GenerationCheck, check_export
 from pipeline.verification.inputs.sampling import Inputs
 from pipeline.verification.options import CheckOptions
 from pipeline.verification.oracle.reference import Reference, ReferenceFailure
@@ -125,16 +127,17 @@ def prepare_source(
     progress: Progress,
     settings: SourceSettings | None = None,
     keep_frozen: bool = False,
+    quantizing: Request | None = None,
 ) -> Prepared:
-    """Raises `VerificationError` if the ONNX differs from the framework. No `check`, no test."""
+    """Raises `VerificationError` if the ONNX differs from the framework. No `check`, no test.
+
+    A decoder is quantized here, as `quantizing` or else a command's whole `settings` ask.
+    """
     settings = settings or SourceSettings()
     request, stated = _make_request(folder, settings), Stated.of(settings)
     if settings.task is not None:
-        graph, expected = generation_graph(source, request, settings, check, progress)
-        return Prepared(
-            source=graph, reference=graph, input_shapes={}, definitions={}, examples=None,
-            exported=Exported(graph.model), generation=GenerationCheck(expected),
-        )  # fmt: skip
+        quantizing = quantizing or Request.for_decoder(settings)
+        return _for_generation(source, request, settings, quantizing, check, progress)
     if _is_relax_module(source):
         progress("reading the Relax module")
         return _from_relax(source, request, stated, settings)
@@ -184,6 +187,28 @@ def prepare_source(
     if prepared.export_check and prepared.export_check.status == "failed":
         raise _export_mismatch(prepared.export_check, prepared.definitions)
     return prepared
+
+
+def _for_generation(
+    source: Any,
+    request: ExportRequest,
+    settings: SourceSettings,
+    quantizing: Request | None,
+    check: CheckOptions | None,
+    progress: Progress,
+) -> Prepared:
+    graph, expected = generation_graph(source, request, settings, check, progress)
+    wanted, export_check = GenerationCheck(expected), None
+    if quantizing:
+        if check and expected:
+            progress(f"comparing the export with {expected.reference}")
+            export_check = check_export(graph, expected, check)
+        graph, yardstick = quantize_decoder(graph, quantizing, request.folder / "packed", progress)
+        wanted = GenerationCheck(yardstick=yardstick)
+    return Prepared(
+        source=graph, reference=graph, input_shapes={}, definitions={}, examples=None,
+        exported=Exported(graph.model), export_check=export_check, generation=wanted,
+    )  # fmt: skip
 
 
 def _is_relax_module(source: Any) -> bool:

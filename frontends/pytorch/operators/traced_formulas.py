@@ -199,6 +199,19 @@ def _copy(graph: Any, target: Value, source: Value, _non_blocking: Value) -> Val
     return graph.op("Expand", graph.op("Cast", source, to_i=kind), graph.op("Shape", target))
 
 
+def _repeat_interleave(graph: Any, x: Value, repeats: Value, *arguments: Value) -> Value | None:
+    """The tracer's own repeats along the wrong axis, if that is counted from the end."""
+    count, axis = _constant(repeats), _constant(arguments[0]) if arguments else None
+    if not (isinstance(count, int) and count > 0 and isinstance(axis, int) and axis < 0):
+        return None
+    zero, one, times, which = (
+        graph.op("Constant", value_t=torch.tensor(number)) for number in (0, 1, count, axis)
+    )
+    length = graph.op("Mul", graph.op("Gather", graph.op("Shape", x), which), times)
+    places = graph.op("Div", graph.op("Range", zero, length, one), times)
+    return graph.op("Gather", x, places, axis_i=axis)
+
+
 _SYMBOLICS: dict[str, Symbolic] = {
     **{name: functools.partial(_on_floats, FORMULAS[getattr(aten, name)]) for name in _ELEMENTWISE},
     **dict.fromkeys(("addmm", "baddbmm"), _product),
@@ -207,6 +220,7 @@ _SYMBOLICS: dict[str, Symbolic] = {
     "diagonal": _diagonal,
     "div": _divide,
     **dict.fromkeys(("floor_divide", "floordiv"), _floor_divide),
+    "repeat_interleave": _repeat_interleave,
 }
 
 

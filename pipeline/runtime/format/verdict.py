@@ -84,6 +84,7 @@ class Divergence:
     of `text`, as run on `engine`. `weights` has the count of weights for each number of bits.
     """
 
+    precision: str
     kl: float
     top_token_agreement: float
     error: float

@@ -90,7 +90,7 @@ class Writer:
         assert processing.generation
         self.generation, self._graph = processing.generation, graph
         self._rng, size = np.random.default_rng(seed), self.generation.vocabulary_size
-        self.origin, self._opening = "random tokens", self.generation.start_tokens
+        self.origin, self._opening = "random ids", self.generation.start_tokens
         self._ids = self._rng.integers(min(_FIRST_PLAIN_TOKEN, size - 1), size, 1000)
         if processing.tokenizer:
             tokenizer = tokenizers.Tokenizer.from_str(processing.tokenizer)

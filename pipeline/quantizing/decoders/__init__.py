@@ -1,0 +1,1 @@
+"""Quantize the weights of a model that generates, within a bound on its probabilities' error."""
