@@ -75,7 +75,9 @@ class Reference:
 
     def __init__(self) -> None:
         graph = entry_model(tiny_decoder(), "prompt").SerializeToString()
-        self._session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3  # It warns at each step that it copies the cache.
+        self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
         empty = np.zeros((1, 2, len(tokens), 32), np.float32)

@@ -154,14 +154,15 @@ def test_the_command_builds_for_the_gpu_and_writes_a_report(machine, tmp_path):
     options = {"env": emulator_environment(gpu)} if machine == "stand-in" else {}
     words = (
         "--models",
-        "mixed-layers,branches",
+        "mixed-layers,branches,generation",
         "--precision",
         "fp16",
         "-o",
         tmp_path / "hardware-check",
     )
     printed = tvm_pipeline("hardware-check", *words, **options).stdout
-    row, branches = results_in(tmp_path)
+    row, branches, decoder = results_in(tmp_path)
+    assert (decoder["status"], decoder["graph"], len(decoder["errors"])) == ("passed", "yes", 2)
     assert (branches["status"], branches["graph"], branches["problems"]) == ("passed", "yes", [])
     assert "gemm_split" in branches["families"] and "queued call 8" in branches["errors"]
     assert (row["status"], row["graph"], 0 < row["error"] < 1e-2) == ("passed", "yes", True)
