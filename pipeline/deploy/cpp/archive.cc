@@ -26,6 +26,8 @@ constexpr uint64_t kStored = 0, kDeflated = 8;
 // Like mmap, it starts on a page and gives MAP_FAILED. A file that has shrunk ends in zeros.
 void* Copy(int descriptor, size_t size) {
   void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  // With large pages, weights stream from memory faster.
+  if (start != MAP_FAILED) madvise(start, size, MADV_HUGEPAGE);
   for (size_t done = 0; start != MAP_FAILED && done < size;) {
     const ssize_t count = pread(descriptor, static_cast<char*>(start) + done, size - done, done);
     if (count == 0) break;

@@ -1,5 +1,6 @@
 """A file's content in memory, also when another program writes into that file, as `cp` does."""
 
+import contextlib
 import mmap
 import os
 import weakref
@@ -56,6 +57,9 @@ def read_private(file: BinaryIO, start: int, size: int) -> memoryview:
     if start + size > file.seek(0, os.SEEK_END):
         raise EOFError("it ends too soon")
     content = private_memory(size)
+    # With large pages, weights stream from memory faster. A kernel may have been built without.
+    with contextlib.suppress(OSError):
+        content.obj.madvise(mmap.MADV_HUGEPAGE)  # type: ignore[attr-defined]
     file.seek(start)
     file.readinto(content)  # type: ignore[attr-defined]
     return content
