@@ -14,6 +14,7 @@ from frontends.graph.storage import StoredModel
 from pipeline.runtime.format.verdict import OutputComparison
 from pipeline.runtime.model import random_state
 from pipeline.verification.inputs.sampling import Inputs
+from pipeline.verification.judging.block_rounding import may_round_blocks
 from pipeline.verification.judging.choices import cut_at, find_choices
 from pipeline.verification.judging.comparison import (
     FLOAT32_FRACTION,
@@ -28,7 +29,7 @@ from pipeline.verification.judging.rounding import (
     AMOUNTS,
     allow_for_steps,
     is_quantized,
-    nudge_rounding,
+    nudged_rounding,
 )
 from pipeline.verification.judging.saturation import (
     exact_sigmoids,
@@ -183,7 +184,7 @@ class Judge:
 
     @functools.cached_property
     def _with_nudged_rounding(self) -> Nudged:
-        return Nudged(self._graph, self._definitions, nudge_rounding)
+        return Nudged(self._graph, self._definitions, nudged_rounding(self._graph.model))
 
     def _allow_for_rounding(self, case: _Case) -> None:
         if not is_quantized(self._graph.model):
@@ -209,12 +210,19 @@ class Judge:
             return
         given, fraction = {name: inner[name] for name in cuts}, self._tolerance.fraction
         pieces = self._graph.with_graph(cut_at(self._graph.model, given))
-        reference = Nudged(pieces, self._definitions, nudge_rounding)
         amount = max(fraction / FLOAT32_FRACTION, 1)
-        plain, *nudged = (reference.run(case.inputs | given, x * amount) for x in (0, 1, -1))
-        for i, ours in enumerate([*case.ours, *given.values()]):
-            if not differs_only_by_steps(ours, plain[i], [run[i] for run in nudged], fraction):
-                return
+        has_choice = any(map(may_round_blocks, pieces.model.graph.node))
+        for rounds_blocks in (True, False) if has_choice else (False,):
+            edit = nudged_rounding(pieces.model, rounds_blocks)
+            reference = Nudged(pieces, self._definitions, edit)
+            plain, *nudged = (reference.run(case.inputs | given, x * amount) for x in (0, 1, -1))
+            if all(
+                differs_only_by_steps(ours, plain[i], [run[i] for run in nudged], fraction)
+                for i, ours in enumerate([*case.ours, *given.values()])
+            ):
+                break
+        else:
+            return
         note = f"the model is quantized, so it was compared in pieces, cut at {len(cuts)} layers"
         for i, ours in enumerate(case.ours):
             floor = _SPREAD_MARGIN * self._spread([run[i] for run in nudged], plain[i])

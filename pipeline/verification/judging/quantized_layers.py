@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from frontends.graph.traversal import names_read
+from pipeline.verification.judging.block_rounding import may_round_blocks
 
 # For each kind of layer, the position of its weights. Its activations come first.
 _WEIGHTS = {
@@ -26,13 +27,17 @@ _MOST_MOVED = 0.25
 
 
 def layer_inputs(model: onnx.ModelProto) -> list[str]:
-    """The computed integers that layers with weights read. A build has them in memory anyway."""
+    """The computed integers that layers with weights read, or the floats that they round.
+
+    A build has them in memory anyway.
+    """
     makers = {name: node for node in model.graph.node for name in node.output}
     varying, found = {value.name for value in model.graph.input}, []
     for node in model.graph.node:
         if varying.intersection(names_read(node)):
             varying.update(node.output)
-        if node.op_type not in _WEIGHTS or node.input[_WEIGHTS[node.op_type]] in varying:
+        weights = 1 if may_round_blocks(node) else _WEIGHTS.get(node.op_type)
+        if weights is None or node.input[weights] in varying:
             continue
         name = node.input[0]
         if node.op_type in _ON_FLOATS:

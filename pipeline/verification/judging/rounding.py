@@ -15,8 +15,9 @@ import onnx
 
 from frontends.graph.traversal import model_nodes
 from pipeline.runtime.format.verdict import OutputComparison
+from pipeline.verification.judging.block_rounding import block_rounding, may_round_blocks
 from pipeline.verification.judging.comparison import Tolerance, compare_output
-from pipeline.verification.judging.perturbation import Editor
+from pipeline.verification.judging.perturbation import Edit, Editor
 
 # A fifth of what verification allows a float32 result.
 _NUDGE = 2e-5
@@ -33,28 +34,36 @@ _OUTPUT_SCALES = {
     "QLinearGlobalAveragePool": 3, "QLinearConcat": 0, "QLinearWhere": 7, "QGemm": 7,
 }  # fmt: skip
 # These choose their own scale, so their input is shifted, by this share of its largest value.
-# onnxruntime rounds in the last two where we do not, so there the shift is half a step.
+# onnxruntime rounds in the last one where we do not, so there the shift is half a step.
 _SHIFTS = {
     "DynamicQuantizeLinear": _NUDGE,
     "DynamicQuantizeMatMul": _NUDGE,
     "DynamicQuantizeLSTM": 1 / 255,
-    "MatMulNBits": 1 / 255,
 }
 
 
 def _rounds(node: onnx.NodeProto) -> bool:
-    if node.op_type == "MatMulNBits":
-        return any(a.name == "accuracy_level" and a.i == 4 for a in node.attribute)
     if node.op_type in _OUTPUT_SCALES:
         return any(node.input[_OUTPUT_SCALES[node.op_type] :][:1])
     return node.op_type in _SHIFTS
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:
-    return any(map(_rounds, model_nodes(model)))
+    return any(_rounds(node) or may_round_blocks(node) for node in model_nodes(model))
 
 
-def nudge_rounding(node: onnx.NodeProto, write: Editor) -> None:
+def nudged_rounding(model: onnx.ModelProto, rounds_blocks: bool | None = None) -> Edit:
+    """Unless `rounds_blocks` says, the runs take turns to round where that is optional."""
+    edit_blocks = block_rounding(model, rounds_blocks)
+
+    def edit(node: onnx.NodeProto, write: Editor) -> None:
+        edit_blocks(node, write)
+        _nudge(node, write)
+
+    return edit
+
+
+def _nudge(node: onnx.NodeProto, write: Editor) -> None:
     if _rounds(node) and node.op_type in _OUTPUT_SCALES:
         position = _OUTPUT_SCALES[node.op_type]
         factor = write.add("Add", write.number(1), write.times_amount(_NUDGE))
