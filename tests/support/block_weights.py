@@ -18,7 +18,7 @@ def rounded_by_block(x, block):
     blocks = -(-x.shape[1] // block)
     padded = np.pad(x, [(0, 0), (0, -x.shape[1] % block)]).reshape(len(x), blocks, block)
     largest = np.maximum(np.abs(padded).max(-1, keepdims=True), np.float32(1e-30))
-    steps = np.rint(padded.astype(np.float64) * (np.float32(127) / largest))
+    steps = np.rint(padded * (np.float32(127) / largest)).astype(np.float64)
     return (steps * largest / 127).reshape(len(x), blocks * block)[:, : x.shape[1]]
 
 

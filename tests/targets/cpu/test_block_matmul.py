@@ -79,10 +79,10 @@ def at_their_limits():
     return layers
 
 
-@pytest.mark.parametrize("level", ["x86-64-v4+vnni", "x86-64-v4", "armv8-a+dotprod"])
+@pytest.mark.parametrize("level", ["x86-64-v4+vnni", "x86-64-v4", "x86-64-v2", "armv8-a+dotprod"])
 def test_other_processors_kernels_and_sums_that_never_saturate(monkeypatch, level):
     local = build_options.resolve_target("cpu")
-    if level == "x86-64-v4" and local.machine != "x86_64":
+    if "+" not in level and local.machine != "x86_64":
         pytest.skip("it needs x86's products of pairs")
     monkeypatch.setattr(
         build_options, "resolve_target", lambda *_: Imitation(**vars(local), level=level)

@@ -4,7 +4,6 @@ from targets.cpu.kernels.blocks.layer import Layer
 from targets.cpu.kernels.blocks.plans import FEW_ROWS, BlockPlan
 from targets.cpu.kernels.blocks.staging import stage
 from targets.cpu.kernels.blocks.streaming import stream
-from targets.cpu.primitives.vectors import Vectors
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvTask
 from targets.tir.kernels import Kernel
@@ -13,7 +12,7 @@ from targets.tir.loops import ConvBuffers, conv_function, either, when
 
 def block_kernel(task: ConvTask, plan: BlockPlan, cpu: CpuSpec) -> Kernel:
     def emit(buffers: ConvBuffers) -> None:
-        layer, few, many = Layer(task, buffers, Vectors(cpu.lanes)), plan.streaming, plan.staging
+        layer, few, many = Layer(task, buffers, cpu), plan.streaming, plan.staging
         if few and many:
             with when(layer.rows > 0):
                 either(

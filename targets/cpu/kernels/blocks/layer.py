@@ -11,6 +11,7 @@ from targets.cpu.kernels.blocks.spans import Spans
 from targets.cpu.kernels.blocks.tiles import Codes
 from targets.cpu.primitives.tensors import ResultWriter, channels_last_source, flat_offset
 from targets.cpu.primitives.vectors import Vectors, prefetch
+from targets.cpu.spec import CpuSpec
 from targets.ir.blocks.format import PANEL
 from targets.ir.conv_task import ConvTask
 from targets.ir.expressions import Buffer, Expr, in_kernel
@@ -20,8 +21,8 @@ from targets.tir.scalars import smaller
 
 
 class Layer:
-    def __init__(self, task: ConvTask, buffers: ConvBuffers, vectors: Vectors) -> None:
-        self._task, self._buffers, self.vectors = task, buffers, vectors
+    def __init__(self, task: ConvTask, buffers: ConvBuffers, cpu: CpuSpec) -> None:
+        self._task, self._buffers, self._cpu, self.vectors = task, buffers, cpu, Vectors(cpu.lanes)
         self.layout, self.spans = task.layout, Spans(task.layout)
         self._source, self._placement = channels_last_source(task, buffers)
         self.rows = in_kernel(task.shape.pixels)
@@ -33,8 +34,8 @@ class Layer:
 
     def filters(self, product: Product, first: Expr, count: int) -> list[FilterVector]:
         """Neighbouring vectors, from number `first` on."""
-        words, vectors = self._buffers.weights, self.vectors
-        return [FilterVector(self.layout, words, vectors, product, first + v) for v in range(count)]
+        words, cpu = self._buffers.weights, self._cpu
+        return [FilterVector(self.layout, words, cpu, product, first + v) for v in range(count)]
 
     def codes(self, product: Product, filters: Sequence[FilterVector], span: Expr) -> Codes:
         """A span's codes, unpacked line by line."""
@@ -48,14 +49,14 @@ class Layer:
         return Codes(self.layout.format.codes_per_word // product.depth, read)
 
     @property
-    def span_cache_lines(self) -> int:
-        return self.spans.lines + ceil_div(self.layout.codes_start, PANEL)
+    def header_lines(self) -> int:
+        """The cache lines that a block's scales and zeros take."""
+        return ceil_div(self.layout.codes_start, PANEL)
 
-    def fetch(self, filters: Sequence[FilterVector], panels: int, span: Expr, line: Expr) -> None:
-        """Ask for a cache line of this span, in the filters that are this many panels further."""
-        ahead = panels * self.layout.panel_words + self.spans.starts(span)[1] + line * PANEL
+    def fetch(self, filters: Sequence[FilterVector], word: Expr) -> None:
+        """Ask for the cache line that is this far from the start of each of the filters' panels."""
         for each in filters[:: PANEL // self.vectors.lanes]:
-            prefetch(self._buffers.weights, each.panel + ahead)
+            prefetch(self._buffers.weights, each.panel + word)
 
     def clear(self, totals: Buffer, count: Expr) -> None:
         vectors = self.vectors

@@ -8,6 +8,7 @@ from tvm.tirx.script import builder as T
 
 from targets.cpu.kernels.blocks.products import Product
 from targets.cpu.primitives.vectors import Vectors
+from targets.cpu.spec import CpuSpec
 from targets.ir.blocks.format import PANEL, WORD, WORD_BITS, BlockLayout
 from targets.ir.dtypes import DType
 from targets.ir.expressions import Buffer, Expr
@@ -19,8 +20,12 @@ class FilterVector:
     """The filters of vector number `index`. Vectors past the last panel repeat that one."""
 
     def __init__(
-        self, layout: BlockLayout, words: Buffer, vectors: Vectors, product: Product, index: Expr
+        self, layout: BlockLayout, words: Buffer, cpu: CpuSpec, product: Product, index: Expr
     ) -> None:
+        vectors, self._has_halves = (
+            Vectors(cpu.lanes),
+            cpu.machine != "x86_64" or "f16c" in cpu.features,
+        )
         self._layout, self._words, self._vectors, self._product = layout, words, vectors, product
         in_panel = PANEL // vectors.lanes
         self.panel = let(smaller(index // in_panel, layout.panels - 1) * layout.panel_words)
@@ -54,7 +59,16 @@ class FilterVector:
     def _floats(self, start: Expr, dtype: DType) -> Expr:
         lanes, in_word = self._vectors.lanes, 4 // np.dtype(dtype).itemsize
         at = self.panel + start + self._lane // in_word
-        numbers = tirx.reinterpret(
-            f"{dtype}x{lanes}", Vectors(lanes // in_word).load(self._words, at)
-        )
+        words = Vectors(lanes // in_word).load(self._words, at)
+        if dtype == "float16" and not self._has_halves:
+            return self._from_halves(words)
+        numbers = tirx.reinterpret(f"{dtype}x{lanes}", words)
         return T.bind(tirx.Cast(f"float32x{lanes}", numbers) if in_word > 1 else numbers)
+
+    def _from_halves(self, words: Expr) -> Expr:
+        """Without a call for each. In a float32's places, a finite half is 2**-112 of itself."""
+        vectors, lanes = self._vectors, self._vectors.lanes
+        signed = tirx.Cast(f"int32x{lanes}", tirx.reinterpret(f"int16x{lanes}", words))
+        bits = signed << vectors.constant(13, "int32") & vectors.constant(~0x70000000, "int32")
+        floats = vectors.materialize(tirx.reinterpret(f"float32x{lanes}", bits))
+        return vectors.materialize(floats * vectors.constant(2.0**112))

@@ -112,4 +112,6 @@ def _staging(task: ConvTask, cpu: CpuSpec, vectors: int) -> Staging:
     # A chunk's activations stay in the second cache, and a slice of the weights in the first.
     in_cache = cpu.l2_bytes // 2 * product.depth // (4 * task.shape.channels)
     chunk_rows = min(max(in_cache, _CHUNK_ROWS[0]), _CHUNK_ROWS[1])
-    return Staging(product, tile, ceil_div(chunk_rows, tile.rows), cpu.l1_bytes // 2)
+    # Floats are multiplied slowly enough for a longer slice to come from the second cache.
+    slice_bytes = cpu.l2_bytes // 12 if product.is_float else cpu.l1_bytes // 2
+    return Staging(product, tile, ceil_div(chunk_rows, tile.rows), slice_bytes)

@@ -70,19 +70,28 @@ class _Job:
         """`count` spans of this many lines, from number `first` on."""
         layer, height = self._layer, self._plan.tile.rows
         with T.serial(count) as span:
-            codes = layer.codes(self._plan.product, self._filters, let(first + span))
-            with T.serial(lines) as line:
-                for step, values in enumerate(codes.read(line)):
-                    places = self._places(span, line * codes.steps + step)
-                    for at, value in zip(places, values, strict=True):
-                        layer.vectors.store(self._unpacked, at, value)
+            self._unpack(let(first + span), lines, span)
         with T.serial(self._tiles) as number:
             row = let((self._top + number) * height)
             products = TileProducts(layer.vectors, self._activations, row, height, self._filters)
             totals = Totals(self.totals, let(number * (height * self._width)), self._width)
             self._fetch(first, count, number)
-            with T.serial(count) as span:
-                products.add_span(let(first + span), lines, self._staged(span), totals)
+            if self._plan.product.is_float:
+                products.add_weighted(first, count * lines, self._staged(0), totals)
+            else:
+                with T.serial(count) as span:
+                    products.add_span(let(first + span), lines, self._staged(span), totals)
+
+    def _unpack(self, span: Expr, lines: int, place: Expr) -> None:
+        """Floats are scaled too, so that their sums can run on through the whole slice."""
+        layer, product = self._layer, self._plan.product
+        codes, block = layer.codes(product, self._filters, span), layer.spans.starts(span)[0]
+        scales = [each.scales(block) for each in self._filters] if product.is_float else []
+        with T.serial(lines) as line:
+            for step, values in enumerate(codes.read(line)):
+                for v, at in enumerate(self._places(place, line * codes.steps + step)):
+                    value = values[v] * scales[v] if scales else values[v]
+                    layer.vectors.store(self._unpacked, at, value)
 
     def _places(self, span: Expr, step: Expr) -> list[Expr]:
         start, lanes = span * self._span_words + step * self._width, self._layer.vectors.lanes
@@ -100,7 +109,10 @@ class _Job:
 
     def _fetch(self, first: Expr, count: Expr, turn: Expr) -> None:
         """Each tile of rows asks for its share of this slice of the next job's weights."""
-        layer, lines = self._layer, count * self._layer.span_cache_lines
+        layer = self._layer
+        lines = count * (layer.spans.lines + layer.header_lines)
         share = let(tirx.truncdiv(lines + self._tiles - 1, self._tiles))
+        ahead = ceil_div(self._width, PANEL) * layer.layout.panel_words
+        start = let(ahead + layer.spans.starts(first)[1] + turn * share * PANEL)
         with T.serial(share) as line:
-            layer.fetch(self._filters, ceil_div(self._width, PANEL), first, turn * share + line)
+            layer.fetch(self._filters, start + line * PANEL)

@@ -1,6 +1,6 @@
 """Few rows: each word is unpacked in registers as it arrives, at the speed of the memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
@@ -9,7 +9,7 @@ from targets.cpu.kernels.blocks.activations import Activations
 from targets.cpu.kernels.blocks.layer import Layer
 from targets.cpu.kernels.blocks.plans import FEW_ROWS, Streaming
 from targets.cpu.kernels.blocks.spans import in_runs
-from targets.cpu.kernels.blocks.tiles import TileProducts, Totals
+from targets.cpu.kernels.blocks.tiles import Codes, TileProducts, Totals
 from targets.cpu.primitives.jobs import MIN_PARALLEL_WORK, jobs
 from targets.cpu.primitives.microkernel import RegisterTile
 from targets.ir.blocks.format import PANEL
@@ -17,6 +17,10 @@ from targets.ir.expressions import Buffer, Expr
 from targets.ir.rounding import ceil_div, round_up
 from targets.tir.arithmetic import Arithmetic
 from targets.tir.loops import either, let
+from targets.tir.scalars import as_expression, select
+
+# How far ahead of its use a word is asked for.
+_FETCH_WORDS = 1024
 
 
 def stream(layer: Layer, plan: Streaming) -> None:
@@ -56,7 +60,7 @@ def _multiply(
     job: Expr,
     row: Expr,
 ) -> None:
-    """One tile of rows by a job's panels. The next job's are fetched meanwhile."""
+    """One tile of rows by a job's panels."""
     lanes, width = layer.vectors.lanes, plan.panels * PANEL
     with T.serial(width // (tile.vectors * lanes)) as part:
         first = part * tile.vectors
@@ -64,11 +68,25 @@ def _multiply(
         products = TileProducts(layer.vectors, activations, row, tile.rows, filters)
 
         def add(span: Expr, lines: int) -> None:
-            for line in range(layer.span_cache_lines):
-                layer.fetch(filters, plan.panels, span, line)
-            codes = layer.codes(plan.product, filters, span)
+            ahead = _fetched_word(layer, plan, span)
+
+            def read(line: Expr) -> Iterable[Sequence[Expr]]:
+                layer.fetch(filters, ahead + line * PANEL)
+                return unpacked.read(line)
+
+            for line in range(lines, lines + layer.header_lines):
+                layer.fetch(filters, ahead + line * PANEL)
+            unpacked = layer.codes(plan.product, filters, span)
+            codes = Codes(unpacked.steps, read)
             products.add_span(
                 span, lines, codes, Totals(totals, row * width + first * lanes, width)
             )
 
         in_runs(layer.layout.lines, layer.spans.lines, add)
+
+
+def _fetched_word(layer: Layer, plan: Streaming, span: Expr) -> Expr:
+    """Counted from a panel's start. Past its end comes the same panel of the next job."""
+    size = layer.layout.panel_words
+    word = as_expression(layer.spans.starts(span)[1], "int32") + min(_FETCH_WORDS, size)
+    return let(select(word < size, word, word + (plan.panels - 1) * size))

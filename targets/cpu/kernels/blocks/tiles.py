@@ -74,6 +74,18 @@ class TileProducts:
                 at = start + v * vectors.lanes
                 vectors.store(totals.buffer, at, value * factor + vectors.load(totals.buffer, at))
 
+    def add_weighted(self, span: Expr, lines: Expr, weights: Codes, totals: Totals) -> None:
+        """For floats that are already scaled: any number of lines, from the start of this span."""
+        vectors, sums, line_steps = self._vectors, self._cleared(), self._activations.line_steps
+        first = let(span * (self._spans.lines * line_steps))
+        with T.serial(lines * (line_steps // weights.steps)) as group:
+            for step, factors in enumerate(weights.read(group)):
+                self._step(sums, factors, first + group * weights.steps + step)
+        for row, cells in enumerate(sums):
+            for v, cell in enumerate(cells):
+                at = totals.start + row * totals.width + v * vectors.lanes
+                vectors.store(totals.buffer, at, cell.get() + vectors.load(totals.buffer, at))
+
     def _start(self, record: int) -> Expr:
         return self._first + record * self._activations.record_words
 

@@ -65,12 +65,12 @@ TIED = {
 
 
 @pytest.mark.parametrize("spelling", TIED)
-def test_a_tied_embedding_is_stored_once(tmp_path, spelling):
+def test_a_tied_embedding_is_stored_once(tmp_path, device, spelling):
     weights = {"w": integers(np.int8, 250, 64), "s": scales(250)}
     if spelling == "MatMulNBits":
         weights = {**BlockLayer(64, 250, zeros="packed").weights("y"), "rows": np.array([250, 32])}
     text = f"g (int64[3] ids) => (e, y) {{ {TIED[spelling]} }}"
-    model = oracle.check("cpu", text, {"ids": [0, 249, -17]}, **weights)
+    model = oracle.check(device, text, {"ids": [0, 249, -17]}, **weights)
     assert stored_bytes(model, tmp_path) < 1.15 * file_bytes(weights)
 
 
