@@ -20,7 +20,7 @@ from targets.arm import (
     OLD_JETSONS,
     THIRTY_TWO_BITS,
 )
-from targets.cpu.spec import CPU_LEVELS, CpuSpec, local_cpu
+from targets.cpu.spec import BF16_LEVEL, CPU_LEVELS, CpuSpec, local_cpu
 from targets.cuda.compiler.toolkit import expected_assembler, minimum_driver
 from targets.cuda.spec import (
     KNOWN_ARCHITECTURES,
@@ -132,7 +132,8 @@ def _plain(name: str) -> str:
 
 
 def _cpu_level(level: str) -> CpuSpec:
-    if spec := CPU_LEVELS.get(level) or ARM_PROCESSORS.get(_plain(level)):
+    levels = {BF16_LEVEL.name: BF16_LEVEL, **CPU_LEVELS}
+    if spec := levels.get(level) or ARM_PROCESSORS.get(_plain(level)):
         return spec
     if _plain(level) in THIRTY_TWO_BITS:
         raise UsageError(
@@ -140,7 +141,7 @@ def _cpu_level(level: str) -> CpuSpec:
             "Use cpu:arm64, on a 64-bit system. A Raspberry Pi has one from model 3 on."
         )
     raise UsageError(
-        f'unknown target "cpu:{level}".\nThe levels are {", ".join(CPU_LEVELS)}. '
+        f'unknown target "cpu:{level}".\nThe levels are {", ".join(levels)}. '
         "The last serves every 64-bit Arm computer, and has names such as arm64, graviton3 and "
         "raspberry-pi-5."
     )

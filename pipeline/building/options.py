@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import typing
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +16,10 @@ from pipeline.errors import MachineError, UsageError
 from pipeline.runtime.devices import DeviceChoice
 from pipeline.runtime.format.manifest import Manifest
 from pipeline.runtime.format.verdict import Divergence, Quantization
+from pipeline.runtime.host import cpu_features
 from pipeline.settings import MIXED_PRECISIONS, RECORDED_KEYWORDS, BuildSettings, PlannedSizes
 from pipeline.target_names import cuda_target, describe_target, resolve_target
+from targets.cpu.spec import BF16_LEVEL, CpuSpec, with_fast_bf16
 from targets.cuda.spec import FIRST_WITH, WITHOUT_A_GPU, CudaSpec, for_all
 from targets.ir.dtypes import Precision
 from targets.options import BuildOptions, Importer
@@ -54,6 +57,9 @@ def build_options(
     # Nobody asked for the GPUs that lack the precision.
     if spec is WITHOUT_A_GPU and not WITHOUT_A_GPU.has_precision(precision):
         spec = for_all([plan for plan in WITHOUT_A_GPU.plans() if plan.has_precision(precision)])
+    if isinstance(spec, CpuSpec) and settings.precision in ("bf16", "auto"):
+        spec = with_fast_bf16(spec, cpu_features()) if spec.processor else spec
+        precision = _unless_no_faster(precision, spec)
     options = BuildOptions(
         spec,
         opt_level=opt_level,
@@ -66,6 +72,17 @@ def build_options(
     if settings.precision != "fp32":
         _check_lower_precision(options, settings.precision)
     return options
+
+
+def _unless_no_faster(precision: str, cpu: CpuSpec) -> str:
+    if cpu.has_precision(precision):
+        return precision
+    warnings.warn(
+        f"building in fp32, because bf16 would be no faster on {cpu.processor or cpu.label}. It "
+        f"gains on AMD's Zen 4 and later, for which the target is {BF16_LEVEL.label}.",
+        stacklevel=1,
+    )
+    return "fp32"
 
 
 def checked_importer(name: str) -> Importer:
@@ -140,9 +157,10 @@ def name_with_chips(label: str, named: str | None) -> str:
 
 def _check_lower_precision(options: BuildOptions, asked: str) -> None:
     target, precision = options.target, options.precision
-    if not isinstance(target, CudaSpec) and not target.has_precision(precision):
+    if isinstance(target, CpuSpec) and not target.has_precision(precision):
         raise UsageError(
-            f"{target.label} has no {precision} mode.\nUse --precision fp32, or --target cuda."
+            f"{target.label} has no {precision} mode.\n"
+            "Use --precision fp32 or bf16, or --target cuda."
         )
     if isinstance(target, CudaSpec) and not target.has_precision(precision):
         raise UsageError(

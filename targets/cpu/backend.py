@@ -6,10 +6,12 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from targets.cpu.candidates import candidates, unranked_candidates
+from targets.cpu.bfloat16 import with_conversions
+from targets.cpu.candidates import candidates, gains_from_bf16, unranked_candidates
 from targets.cpu.kernels.generic import schedule_generic
 from targets.cpu.kernels.procedures import schedule_procedure
-from targets.cpu.spec import CpuSpec
+from targets.cpu.spec import BF16_FEATURE, CpuSpec
+from targets.ir.dtypes import BF16
 from targets.link.built import BuiltKernel
 from targets.link.codegen import generate_code, link_library
 from targets.link.toolchain import compile_object
@@ -20,6 +22,7 @@ from targets.tir.loops import PROCEDURE
 _LLVM_FEATURES = {
     "avx512_vnni": ("+avx512vnni", "+fast-dpwssd"),
     "avx_vnni": ("+avxvnni", "+fast-dpwssd"),
+    BF16_FEATURE: ("+avx512bf16",),
     "asimddp": ("+dotprod",),
 }
 
@@ -32,7 +35,7 @@ def llvm_target(cpu: CpuSpec) -> tvm.target.Target:
     )
 
 
-def _without_assumed_alignment(_name: str, function: tirx.PrimFunc) -> tirx.PrimFunc:
+def _without_assumed_alignment(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """TVM takes every tensor to start on a cache line. numpy's seldom do, and would need a copy."""
 
     def dropped(attribute: tirx.AttrStmt) -> tirx.Stmt:
@@ -43,13 +46,14 @@ def _without_assumed_alignment(_name: str, function: tirx.PrimFunc) -> tirx.Prim
 
 class CpuBackend:
     def __init__(self, cpu: CpuSpec, options: BackendOptions) -> None:
-        self._machine, self._options = cpu.machine, options
+        self._cpu, self._machine, self._options = cpu, cpu.machine, options
         self.tvm_target = llvm_target(cpu)
         self.kernels = KernelLibrary(
             lambda task: candidates(task, cpu, options.uses_winograd),
             unranked=lambda task: unranked_candidates(task, cpu),
             has_fixed_matmuls=True,
             has_blocks=True,
+            lowers=lambda shape: gains_from_bf16(shape, cpu, options.uses_winograd),
             has_int8=True,
         )
 
@@ -65,8 +69,13 @@ class CpuBackend:
     def write_library(self, module: tvm.IRModule, path: Path) -> None:
         source = Path(__file__).with_name("thread_pool.cc").read_text()
         pool = compile_object("thread_pool.o", source, ["-fno-exceptions"], machine=self._machine)
-        executable = generate_code(module, self.tvm_target, _without_assumed_alignment)
+        executable = generate_code(module, self.tvm_target, self._finished)
         link_library(executable, path, [pool], self._machine)
+
+    def _finished(self, _name: str, function: tirx.PrimFunc) -> tirx.PrimFunc:
+        function = _without_assumed_alignment(function)
+        is_lower = self._options.precision == BF16.name
+        return with_conversions(function, self._cpu) if is_lower else function
 
     def with_resources(self, kernel: BuiltKernel) -> BuiltKernel:
         return kernel

@@ -8,8 +8,9 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from targets.cpu.spec import CpuSpec
-from targets.ir.dtypes import FP32, FP64, INT8, INT16, DType, MatrixInstruction, TaskTypes
+from targets.cpu.bfloat16 import dot_product_by_shifts, vdpbf16ps
+from targets.cpu.spec import BF16_FEATURE, CpuSpec
+from targets.ir.dtypes import BF16, FP32, FP64, INT8, INT16, DType, MatrixInstruction, TaskTypes
 from targets.ir.expressions import Expr, lanes_of
 
 
@@ -130,6 +131,16 @@ INSTRUCTIONS = (
     CpuInstruction(
         "fma", FP64, "float64", rows=1, columns=1, depth=1, features=frozenset(),
         sums_in_flight=9, multiply_add=_add_product,
+    ),
+    # Two units have a latency of six cycles.
+    CpuInstruction(
+        "vdpbf16ps", BF16, "float32", rows=1, columns=1, depth=2,
+        features=frozenset({BF16_FEATURE}), sums_in_flight=12, multiply_add=vdpbf16ps,
+    ),
+    # No option asks for this. With it, the same kernels can be tested on any processor.
+    CpuInstruction(
+        "shifts", BF16, "float32", rows=1, columns=1, depth=2, features=frozenset(),
+        sums_in_flight=12, multiply_add=dot_product_by_shifts,
     ),
     _dot_product("x86.avx512.vpdpbusd.512", "avx512_vnni", 16, left_bytes="uint8"),
     _dot_product("x86.avx512.vpdpbusd.256", "avx_vnni", 8, left_bytes="uint8"),

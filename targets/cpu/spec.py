@@ -9,6 +9,7 @@ from pathlib import Path
 from pipeline.errors import MachineError
 
 KIB = 1024
+BF16_FEATURE = "avx512_bf16"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class CpuSpec:
 
     def has_precision(self, precision: str) -> bool:
         """Whether its float layers can multiply in that format."""
-        return precision == "fp32"
+        return precision == "fp32" or (precision == "bf16" and BF16_FEATURE in self.features)
 
     @property
     def base_level(self) -> str:
@@ -70,6 +71,21 @@ CPU_LEVELS = {
         _NEON,
     )
 }
+
+
+# Only a build that may use bf16 gets this level, so that others run on more processors.
+BF16_LEVEL = dataclasses.replace(
+    _AVX512, name=f"{_AVX512.name}+bf16", features=(*_V4, "avx512_vnni", BF16_FEATURE)
+)
+# Only AMD's processors have this flag. Intel's multiply bfloat16 in vectors no faster than float32.
+_OF_AMD = "sse4a"
+
+
+def with_fast_bf16(cpu: CpuSpec, features: frozenset[str]) -> CpuSpec:
+    """This machine's own `cpu`, at the level with bfloat16 if its `features` make that faster."""
+    if not features.issuperset({*BF16_LEVEL.features, _OF_AMD}):
+        return cpu
+    return dataclasses.replace(cpu, name=BF16_LEVEL.name, features=BF16_LEVEL.features)
 
 
 def best_level(machine: str, features: frozenset[str]) -> CpuSpec:

@@ -13,7 +13,7 @@ from typing import Any
 
 from targets.ir.expressions import in_kernel
 from targets.ir.indexing import quotient, size_hint
-from targets.ir.terms import Size, Value
+from targets.ir.terms import Size, Value, monomials, polynomial
 
 BATCH, CHANNEL, ROW, COLUMN, PLANE = range(5)
 CHANNELS_LAST = (BATCH, PLANE, ROW, COLUMN, CHANNEL)
@@ -60,6 +60,22 @@ class Placement:
         stride = self.stride(axis)
         assert stride is not None
         return stride
+
+    def in_pairs(self) -> "Placement | None":
+        """The same in units of two neighbouring channels, if each pixel starts at an even place."""
+
+        def halved(value: Value) -> Value:
+            return polynomial((number // 2, factors) for number, factors in monomials(value))
+
+        steps = [step for axis in CHANNELS_LAST[:-1] for _, step in self.axes[axis]]
+        numbers = (number for value in (self.start, *steps) for number, _ in monomials(value))
+        if self.stride(CHANNEL) != 1 or any(number % 2 for number in numbers):
+            return None
+        axes = (
+            own if axis == CHANNEL else tuple((digit, halved(step)) for digit, step in own)
+            for axis, own in enumerate(self.axes)
+        )
+        return Placement(tuple(axes), halved(self.start))
 
     def pixel_stride(self) -> Size | None:
         """The constant step from pixel to pixel, across rows and images too, if there is one."""

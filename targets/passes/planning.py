@@ -45,11 +45,11 @@ def fuse_epilogues(state: Compilation) -> None:
 
 def choose_precisions(state: Compilation) -> None:
     """Choose the format that each layer multiplies in, and that each value is stored in."""
-    options, compensates = state.options, state.backend.kernels.compensates
+    options, library = state.options, state.backend.kernels
     for plan in state.plans.values():
         kept = nodes_named(options.keep_fp32, plan.graph, state.origins)
         plan.precisions = Precisions(
-            options.precision, kept, compensates, plan.graph, plan.formulas, plan.fusions
+            options.precision, kept, library, plan.graph, plan.formulas, plan.fusions
         )
         for fusion in filter(plan.precisions.is_out_of_range, plan.fusions):
             state.declines.note(fusion.nodes[0].var, "kept in fp32: its weights do not fit fp16")

@@ -47,6 +47,7 @@ from targets.ir.terms import (
 from targets.plan.formulas import Formula
 from targets.plan.fusion import Fusion
 from targets.plan.packing import ComputedWeights
+from targets.tir.kernels import KernelLibrary
 
 HALF_MAX = float(np.finfo(np.float16).max)
 # If a layer's largest weight is below this, most of the others would be subnormal halves.
@@ -80,18 +81,18 @@ def _largest(array: np.ndarray | BlockWeights) -> float:
 
 
 class Precisions:
-    """The decisions for one function. `compensates` is whether fp32 may run on tensor cores."""
+    """The decisions for one function."""
 
     def __init__(
         self,
         precision: Precision,
         kept: set[relax.Var],
-        compensates: bool,
+        library: KernelLibrary,
         graph: Graph,
         formulas: Mapping[Node, Formula],
         fusions: Sequence[Fusion],
     ) -> None:
-        self._operand, self._kept, self._compensates = OPERAND_FORMATS[precision], kept, compensates
+        self._operand, self._kept, self._library = OPERAND_FORMATS[precision], kept, library
         self._graph, self._formulas = graph, formulas
         self._anchors = {fusion.nodes[0]: fusion for fusion in fusions}
         self._halves = self._find_halves() if self._operand in HALF_FORMATS else set()
@@ -102,6 +103,10 @@ class Precisions:
             return INT8
         # Nothing is known of the range of computed weights, and their packing does not round.
         if isinstance(fusion.weights, ComputedWeights) or self.is_out_of_range(fusion):
+            return FP32
+        if self._operand != FP32 and not self._library.lowers(
+            None if fusion.blocks else fusion.shape
+        ):
             return FP32
         return self.of_matmuls(node.var for node in fusion.nodes if node in self._anchors)
 
@@ -114,7 +119,7 @@ class Precisions:
 
     def needs_exact_products(self, fusion: Fusion) -> bool:
         """Whether it was asked to, or its weights may be too small for compensated products."""
-        if not self._compensates or self.of_layer(fusion) != FP32:
+        if not self._library.compensates or self.of_layer(fusion) != FP32:
             return False
         if isinstance(fusion.weights, ComputedWeights):
             return True

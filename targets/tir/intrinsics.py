@@ -14,6 +14,8 @@ from tvm import tirx
 from targets.ir.dtypes import BF16
 from targets.ir.expressions import Expr, type_of
 
+# Each target defines these two.
+FROM_BFLOAT16, TO_BFLOAT16 = "from_bfloat16", "to_bfloat16"
 # What the extremes and the conversions of bfloat16 call in CUDA.
 CUDA_DEFINITIONS = """\
 template <class T> __device__ inline T nan_maximum(T a, T b) { return a < b || b != b ? b : a; }
@@ -57,18 +59,25 @@ def opaque(value: Expr) -> Expr:
     return tirx.call_intrin(type_of(value), _opaque_operator(), value)
 
 
+def with_lanes_of(value: Expr, dtype: str) -> str:
+    return "".join([dtype, *type_of(value).partition("x")[1:]])
+
+
 def from_stored(value: Expr, dtype: str) -> Expr:
-    """A float of this type, from the narrower one that a buffer holds. bfloat16 is for CUDA."""
-    if type_of(value) == BF16.dtype:
-        return tirx.call_pure_extern(dtype, "from_bfloat16", value)
-    return value if type_of(value) == dtype else tirx.Cast(dtype, value)
+    """Floats of this type, from the narrower ones that a buffer holds."""
+    kind = with_lanes_of(value, dtype)
+    if type_of(value) == with_lanes_of(value, BF16.dtype):
+        return tirx.call_pure_extern(kind, FROM_BFLOAT16, value)
+    return value if type_of(value) == kind else tirx.Cast(kind, value)
 
 
 def to_stored(value: Expr, dtype: str) -> Expr:
-    """A float, rounded for a buffer of this type."""
+    """Floats, rounded for a buffer of this type."""
+    if type_of(value) == (kind := with_lanes_of(value, dtype)):
+        return value
     if dtype == BF16.dtype:
-        return tirx.call_pure_extern(dtype, "to_bfloat16", value)
-    return value if type_of(value) == dtype else tirx.Cast(dtype, value)
+        return tirx.call_pure_extern(kind, TO_BFLOAT16, value)
+    return tirx.Cast(kind, value)
 
 
 def extreme(name: str, a: Expr, b: Expr) -> Expr:

@@ -94,6 +94,8 @@ class KernelLibrary:
     has_int8: bool = False
     # Whether an int8 layer of this shape can quantize its source as it reads it.
     takes_prologue: Callable[[ConvShape], bool] = lambda _: False
+    # Whether a layer of this shape gains from a lower precision. None stands for weights in blocks.
+    lowers: Callable[[ConvShape | None], bool] = lambda _: True
     # Whether its fp32 layers may multiply on tensor cores.
     compensates: bool = False
     # Whether a dynamic kernel also has tilings for sizes above its hints.
@@ -110,6 +112,9 @@ class BackendOptions(Protocol):
 
     @property
     def uses_winograd(self) -> bool: ...
+
+    @property
+    def precision(self) -> str: ...
 
     @property
     def fuses(self) -> bool: ...

@@ -3,7 +3,8 @@
 import functools
 from dataclasses import dataclass, replace
 
-from targets.cpu.spec import CPU_LEVELS, CpuSpec
+from pipeline.runtime.host import cpu_features
+from targets.cpu.spec import CPU_LEVELS, CpuSpec, with_fast_bf16
 
 
 @dataclass(frozen=True)
@@ -40,3 +41,17 @@ class Imitation(CpuSpec):
         backend = CpuBackend(self, options)
         backend.kernels = replace(backend.kernels, candidates=candidates)
         return backend
+
+
+@dataclass(frozen=True)
+class WithBf16(CpuSpec):
+    """It takes bf16. Where the instruction is missing, the same kernels multiply by shifts."""
+
+    def has_precision(self, precision):
+        return precision in ("fp32", "bf16")
+
+
+def with_bf16(local):
+    """With AVX-512's tiles, which LLVM fits to narrower vectors."""
+    local = with_fast_bf16(local, cpu_features())
+    return WithBf16(**vars(local) | {"lanes": 16, "vector_registers": 32, "processor": ""})

@@ -10,9 +10,10 @@ from tvm.tirx.script import builder as T
 from targets.cpu.primitives.jobs import jobs
 from targets.cpu.primitives.microkernel import ChannelVectors
 from targets.cpu.primitives.tensors import ResultWriter, channels_last_source
-from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors
+from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, unpacked
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvShape, ConvTask
+from targets.ir.dtypes import stored_as
 from targets.ir.expressions import Expr, in_kernel
 from targets.ir.rounding import ceil_div
 from targets.ir.views import COLUMN
@@ -83,7 +84,8 @@ class _DepthwiseKernel:
         self.weight_count = self._channels.count * task.shape.taps * lanes
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
-        return self._channels.pack(weights.reshape(self._shape.channels, -1).T, 1)
+        taps, dtype = weights.reshape(self._shape.channels, -1).T, self._task.types.operand.dtype
+        return self._channels.pack(stored_as(taps, dtype), 1, dtype)
 
     def emit(self, buffers: ConvBuffers) -> None:
         rows, columns = self._shape.rows, self._shape.columns
@@ -135,14 +137,22 @@ class _DepthwiseKernel:
                     start = let(self._placement.pixel_offset(image, row, 0) + channel)
                     first = (vector * rows.taps + tap_row) * columns.taps
                     weights = [
-                        T.bind(vectors.load(self._buffers.weights, (first + tap) * vectors.lanes))
+                        T.bind(
+                            unpacked(
+                                vectors.load(self._buffers.weights, (first + tap) * vectors.lanes)
+                            )
+                        )
                         for tap in range(columns.taps)
                     ]
                     for offset, readers in sorted(uses.items()):
                         x = left + offset
                         near = let(larger(smaller(x, width - 1), 0)) if at_border else x
                         value = T.bind(
-                            vectors.load(self._source, start + self._placement.offset(COLUMN, near))
+                            unpacked(
+                                vectors.load(
+                                    self._source, start + self._placement.offset(COLUMN, near)
+                                )
+                            )
                         )
                         if at_border:
                             value = vectors.materialize(

@@ -16,13 +16,16 @@ from targets.cpu.primitives.microkernel import (
     multiply_tile,
     ranked_tiles,
 )
+from targets.cpu.primitives.pairs import as_words
+from targets.cpu.primitives.recoding import Recoding
 from targets.cpu.primitives.tensors import ResultWriter, channels_last_copy, flat_offset, unflatten
 from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, prefetch
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvTask
+from targets.ir.dtypes import BF16, FP32, stored_as
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.rounding import ceil_div
-from targets.ir.views import CHANNEL, COLUMN, PLANE, ROW
+from targets.ir.views import CHANNEL, COLUMN, PLANE, ROW, Placement
 from targets.tir.evaluation import as_index
 from targets.tir.kernels import Kernel
 from targets.tir.loops import ConvBuffers, conv_function, either, let, unravel_index, when
@@ -128,8 +131,8 @@ def direct_plans(task: ConvTask, cpu: CpuSpec, each_width: bool = False) -> Iter
 
 
 def direct_kernel(task: ConvTask, plan: DirectPlan, cpu: CpuSpec) -> Kernel:
-    kernel = _DirectKernel(task, plan, instruction_for(task.types, cpu))
-    function = conv_function(task, kernel.weight_count, kernel.emit)
+    kernel = _DirectKernel(task, plan, instruction := instruction_for(task.types, cpu))
+    function = conv_function(task, kernel.weight_count * instruction.depth, kernel.emit)
     return Kernel("direct_conv", function, kernel.pack)
 
 
@@ -152,24 +155,32 @@ def _largest_divisor(number: int, most: int) -> int:
 
 
 class _DirectKernel:
+    """It counts in words of 32 bits. In bfloat16, a pair of channels is one channel to it."""
+
     def __init__(self, task: ConvTask, plan: DirectPlan, instruction: CpuInstruction) -> None:
         self._instruction, vectors = instruction, Vectors(instruction.columns)
-        self._task, self._shape, self._plan, self._vectors = task, task.shape, plan, vectors
+        self._task, self._plan, self._vectors = task, plan, vectors
+        self._shape = replace(task.shape, channels=ceil_div(task.shape.channels, instruction.depth))
         self._filters = ChannelVectors(task.shape.group_filters, vectors.lanes)
         self._group_panels = ceil_div(self._filters.count, plan.tile.vectors)
         self._width = plan.tile.vectors * vectors.lanes
         self.panel_count = task.shape.groups * self._group_panels
-        self.panel_size = task.shape.taps * task.shape.group_channels * self._width
+        self.panel_size = task.shape.taps * self._shape.group_channels * self._width
         self.weight_count = self.panel_count * self.panel_size
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
-        shape = self._shape
+        shape, depth = self._task.shape, self._instruction.depth
+        dtype = self._instruction.operand.dtype
         by_group = weights.reshape(shape.groups, shape.group_filters, shape.group_channels, -1)
+        if depth > 1:
+            filling = (0, 0), (0, 0), (0, -shape.group_channels % depth), (0, 0)
+            by_group = np.pad(stored_as(by_group, dtype), filling)
         matrices = by_group.transpose(0, 3, 2, 1).reshape(shape.groups, -1, shape.group_filters)
-        return self._filters.pack(matrices, self._plan.tile.vectors)
+        panels = self._filters.pack(matrices, self._plan.tile.vectors, dtype)
+        return panels.reshape(-1, depth, self._width).swapaxes(1, 2).ravel()
 
     def _cut_depth(self) -> _Depth:
-        shape, step_bytes = self._shape, self._instruction.operand.bytes * self._width
+        shape, step_bytes = self._shape, FP32.bytes * self._width
         most = self._plan.slice_bytes // step_bytes
         # Where it can, one run takes a whole row of the window: it is contiguous in memory.
         is_dense = (
@@ -185,11 +196,15 @@ class _DirectKernel:
 
     def emit(self, buffers: ConvBuffers) -> None:
         shape, plan = self._shape, self._plan
-        self._buffers = buffers
+        self._buffers, self._weights = buffers, buffers.weights
         self._writer = ResultWriter(self._task, buffers, self._vectors, shape.group_filters)
         self._source, self._placement = buffers.source, self._task.source.placement
         scattered = shape.channels > 1 and self._placement.stride(CHANNEL) != 1
-        if scattered or any(window.is_padded for window in shape.windows):
+        needs_copy = scattered or any(window.is_padded for window in shape.windows)
+        if self._instruction.operand == BF16:
+            self._weights = as_words(buffers.weights)
+            self._source, self._placement = self._source_in_pairs(needs_copy)
+        elif needs_copy:
             self._source, self._placement = channels_last_copy(self._task, buffers, padded=True)
         self._depth, self._pixels = self._cut_depth(), in_kernel(shape.pixels)
 
@@ -214,6 +229,13 @@ class _DirectKernel:
                 return
             top, bottom = (let((chunk + end) * blocks // chunks) for end in (0, 1))
             self._stream(top, let(bottom - top), panel)
+
+    def _source_in_pairs(self, needs_copy: bool) -> tuple[Buffer, Placement]:
+        task, source = self._task, self._buffers.source
+        recoding, placement = Recoding(task, BF16.dtype), task.source.placement.in_pairs()
+        if placement is None or needs_copy or recoding.is_needed or task.shape.channels % 2:
+            source, placement = channels_last_copy(task, self._buffers, True, recoding, multiple=2)
+        return as_words(source), placement
 
     def _stream(self, first_block: Expr, blocks: Expr, panel: Expr) -> None:
         """One panel, slice by slice, over a chunk of pixels."""
@@ -250,7 +272,7 @@ class _DirectKernel:
             block % blocks * iterations + iteration,
         )
         for line in range(lines):
-            prefetch(self._buffers.weights, start + (turn * lines + line) * CACHE_LINE_FLOATS)
+            prefetch(self._weights, start + (turn * lines + line) * CACHE_LINE_FLOATS)
 
     def _fetch_source(self, last_row: Expr, part: Expr, iteration: Expr, iterations: int) -> None:
         """A share of the next tile's rows."""
@@ -328,7 +350,7 @@ class _DirectKernel:
         start = let(panel * self.panel_size + part * (self.panel_size // depth.slices))
         return multiply_tile(
             self._instruction, self._plan.tile, (depth.runs, depth.steps), input_at,
-            self._buffers.weights, start, fetch,
+            self._weights, start, fetch,
         )  # fmt: skip
 
     def _channel(self, panel: Expr, vector: Expr) -> Expr:

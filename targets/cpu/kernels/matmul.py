@@ -12,6 +12,7 @@ from targets.cpu.primitives.microkernel import (
 )
 from targets.cpu.primitives.panels import Block, Panels, loop_extents, planned
 from targets.cpu.spec import CpuSpec
+from targets.ir.dtypes import INT16
 from targets.ir.expressions import Buffer, in_kernel
 from targets.ir.indexing import volume
 from targets.ir.matmul_tasks import MatmulTask
@@ -61,10 +62,11 @@ def matmul_kernel(task: MatmulTask, plan: MatmulPlan, cpu: CpuSpec) -> Kernel:
                 let(smaller(rows - top, height)),
                 let(smaller(columns - left, panels.width)),
             )
-            steps = depth // instruction.depth
+            is_int16 = instruction.operand == INT16
+            steps = depth // 2 if is_int16 else depth
             packed, sums = panels.new(steps), panels.new(smaller(rows, height))
             a, b = Block.of(task.left, evaluator, top), Block.of(task.right, evaluator, 0, left)
-            if instruction.depth == 2:
+            if is_int16:
                 panels.fill_with_pairs(b, packed, steps, width)
                 a = a.as_pairs()
             else:

@@ -43,8 +43,10 @@ def suits_winograd(shape: ConvShape, cpu: CpuSpec) -> bool:
     return is_plain and fits and shape.channels >= cpu.lanes
 
 
-def prefers_winograd(shape: ConvShape, cpu: CpuSpec) -> bool:
-    return min((0, *OUTPUT_SIZES), key=lambda size: _estimated_cycles(shape.hinted, cpu, size)) != 0
+def prefers_winograd(shape: ConvShape, cpu: CpuSpec, direct_speed: float = 1) -> bool:
+    """`direct_speed` is that of the direct kernel's format, over float32's."""
+    direct, *others = (_estimated_cycles(shape.hinted, cpu, size) for size in (0, *OUTPUT_SIZES))
+    return min(others) < direct / direct_speed
 
 
 def winograd_plans(task: ConvTask, cpu: CpuSpec) -> Iterator[WinogradPlan]:

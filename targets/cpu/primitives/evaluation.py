@@ -8,7 +8,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.cpu.primitives.totals import Total
-from targets.cpu.primitives.vectors import Vectors
+from targets.cpu.primitives.vectors import Vectors, unpacked
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.formula_task import runs_along
 from targets.ir.indexing import static, stride_along, volume
@@ -239,7 +239,8 @@ class VectorEvaluator(Evaluator):
             lanes.set(arithmetic.constant(0, term.dtype))
             with T.serial(arithmetic.lanes) as lane:
                 with when(within(at := first + as_index(lane) * stride, size)):
-                    T.buffer_store(lanes.buffer, as_expression(buffer[at], term.dtype), [lane])
+                    value = unpacked(buffer[at]) if term.dtype == "float32" else buffer[at]
+                    T.buffer_store(lanes.buffer, as_expression(value, term.dtype), [lane])
             result.set(lanes.get())
 
         is_inside = all_of(first + min(reach, 0) >= 0, first + max(reach, 0) < size)

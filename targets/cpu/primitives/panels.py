@@ -1,5 +1,6 @@
 """Matrices in flat buffers, and the packed panels that the micro-kernel multiplies them by."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -13,13 +14,16 @@ from targets.cpu.primitives.microkernel import (
     RegisterTile,
     multiply_tile,
 )
-from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, prefetch
-from targets.ir.expressions import Buffer, Expr, in_kernel, type_of
+from targets.cpu.primitives.pairs import as_words, in_even_rows, interleaved, word_at
+from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, prefetch, unpacked
+from targets.ir.dtypes import BF16, FP32
+from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.indexing import MAX_ELEMENTS, product, size_hint
 from targets.ir.matmul_tasks import AttentionTask, MatmulTask, Matrix
 from targets.ir.rounding import ceil_div
 from targets.ir.terms import Size
 from targets.tir.evaluation import Evaluator, as_index
+from targets.tir.intrinsics import from_stored
 from targets.tir.loops import either, let
 from targets.tir.scalars import smaller
 
@@ -50,9 +54,7 @@ class Block:
 
     def floats(self, vectors: Vectors, row: Expr, column: Expr) -> Expr:
         """A vector of float32 from a dense row, which may be of halves."""
-        value = vectors.load(self.buffer, self.at(row, column))
-        kind = type_of(vectors.constant(0))
-        return value if type_of(value) == kind else tirx.Cast(kind, value)
+        return from_stored(vectors.load(self.buffer, self.at(row, column)), FP32.dtype)
 
     def prefetch(self, row: Expr, first: Expr, count: int) -> None:
         """Ask for these columns of a dense row, which need not exist."""
@@ -73,8 +75,7 @@ class Block:
 
     def as_pairs(self) -> "Block":
         """Dense rows of 16-bit elements, as half as many words."""
-        words = T.decl_buffer((self.buffer.shape[0] // 2,), "int32", data=self.buffer.data)
-        return Block(words, self.start // 2, self.row_stride // 2, 1)
+        return Block(as_words(self.buffer), self.start // 2, self.row_stride // 2, 1)
 
 
 class Panels:
@@ -95,13 +96,13 @@ class Panels:
         def by_vectors() -> None:
             with T.serial(rows) as row:
                 for column in range(0, self.width, self.vectors.lanes):
-                    value = self.vectors.load(source.buffer, source.at(row, column))
+                    value = unpacked(self.vectors.load(source.buffer, source.at(row, column)))
                     self.vectors.store(target.buffer, target.at(row, column), value)
 
         def by_elements() -> None:
             with T.serial(self.width if fills else columns) as column, T.serial(rows) as row:
-                value = source.buffer[source.at(row, smaller(column, columns - 1))]
-                T.buffer_store(target.buffer, value, [target.at(row, column)])
+                value = unpacked(source.buffer[source.at(row, smaller(column, columns - 1))])
+                Vectors(1).store(target.buffer, target.at(row, column), value)
 
         def by_squares() -> None:
             lanes, last = self.vectors.lanes, columns - 1
@@ -112,7 +113,8 @@ class Panels:
                 by_row = [(top + i, left) for i in range(lanes)]
                 by_column = [(top, smaller(left + i, last)) for i in range(lanes)]
                 reads, writes = (by_column, by_row) if fills else (by_row, by_column)
-                square = [T.bind(self.vectors.load(source.buffer, source.at(*at))) for at in reads]
+                loaded = (self.vectors.load(source.buffer, source.at(*at)) for at in reads)
+                square = [T.bind(unpacked(value)) for value in loaded]
                 for at, value in reversed(
                     list(zip(writes, self.vectors.transposed(square), strict=True))
                 ):
@@ -157,7 +159,7 @@ class Panels:
         lanes = self.vectors.lanes
         if not source.has_dense_rows or not isinstance(columns, int) or columns % lanes:
             return source
-        target = Block(T.alloc_buffer((rows * columns,)), 0, columns, 1)
+        target = Block(T.alloc_buffer((rows * columns,), str(source.buffer.dtype)), 0, columns, 1)
         with T.serial(rows) as row, T.serial(columns // lanes) as v:
             value = self.vectors.load(source.buffer, source.at(row, v * lanes))
             self.vectors.store(target.buffer, target.at(row, v * lanes), value)
@@ -177,7 +179,11 @@ class Panels:
 
         `each_row` may add prefetches.
         """
-        tile, lanes = self.tile, self.vectors.lanes
+        tile, lanes, right = self.tile, self.vectors.lanes, panel.buffer
+        if in_pairs := self._instruction.operand == BF16:
+            left = self._left_in_pairs(left, rows, depth)
+            right = as_words(interleaved(right, panel.at, depth, self.width, lanes))
+            depth = ceil_div(depth, 2)
         with T.serial(ceil_div(rows, tile.rows)) as block:
             first = block * tile.rows
             for row in range(tile.rows):
@@ -185,9 +191,10 @@ class Panels:
             starts = [let(left.at(smaller(first + row, rows - 1), 0)) for row in range(tile.rows)]
 
             def input_at(row: int, _run: Expr, step: Expr) -> Expr:
-                return left.buffer[starts[row] + step * left.column_stride]
+                at = starts[row] + step * left.column_stride
+                return word_at(left.buffer, at) if in_pairs else left.buffer[at]
 
-            sums = multiply_tile(self._instruction, tile, (1, depth), input_at, panel.buffer, 0)
+            sums = multiply_tile(self._instruction, tile, (1, depth), input_at, right, 0)
             for row, row_sums in enumerate(sums):
                 for v, value in enumerate(row_sums):
                     at = result.at(first + row, v * lanes)
@@ -195,6 +202,19 @@ class Panels:
                         self.vectors.load(result.buffer, at) * kept[v] + value if kept else value
                     )
                     self.vectors.store(result.buffer, at, value)
+
+    def _left_in_pairs(self, left: Block, rows: Expr, depth: Expr) -> Block:
+        """In bfloat16, with a column for each pair. A pair's two elements lie side by side."""
+        is_even = isinstance(depth, int) and depth % 2 == 0
+        if left.has_dense_rows and is_even and str(left.buffer.dtype) == BF16.dtype:
+            return Block(left.buffer, left.start, left.row_stride, 2)
+        if not left.has_dense_columns:
+            copy = in_even_rows(left.buffer, left.transposed.at, depth, rows)
+            return Block(copy, 0, 2 * ceil_div(depth, 2), 2)
+        lanes = math.gcd(rows, self.vectors.lanes) if isinstance(rows, int) else 1
+        return Block(
+            interleaved(left.buffer, left.transposed.at, depth, rows, lanes), 0, 2, 2 * rows
+        )
 
 
 def planned(size: Size) -> int:

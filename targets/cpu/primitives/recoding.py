@@ -3,9 +3,10 @@
 from tvm import tirx
 
 from targets.ir.conv_task import ConvTask
-from targets.ir.dtypes import DType
+from targets.ir.dtypes import BF16, DType
 from targets.ir.expressions import Expr, type_of
 from targets.tir.arithmetic import element_type
+from targets.tir.intrinsics import to_stored
 
 
 class Recoding:
@@ -24,6 +25,8 @@ class Recoding:
     def __call__(self, value: Expr) -> Expr:
         if not self.is_needed:
             return value
+        if self.dtype == BF16.dtype:
+            return to_stored(value, self.dtype)
         converted = tirx.Cast(type_of(value).replace(element_type(value), self.dtype), value)
         # Bytes wrap round, so that adding 128 is the same as taking it away.
         shift = -self._shift if self.dtype in ("int8", "uint8") else self._shift

@@ -10,17 +10,19 @@ from tvm.tirx.script import builder as T
 from targets.cpu.primitives.byte_terms import with_quick_bytes
 from targets.cpu.primitives.jobs import jobs
 from targets.cpu.primitives.recoding import Recoding
-from targets.cpu.primitives.vectors import Vectors
+from targets.cpu.primitives.vectors import Vectors, unpacked
 from targets.ir.conv_task import ConvTask, KernelOperand
+from targets.ir.dtypes import BF16
 from targets.ir.expressions import Buffer, Expr, in_kernel, type_of
 from targets.ir.indexing import product, static
-from targets.ir.rounding import ceil_div
+from targets.ir.rounding import ceil_div, round_up
 from targets.ir.strided import dense_strides
 from targets.ir.terms import is_slow
 from targets.ir.traversal import walk
 from targets.ir.views import CHANNEL, CHANNELS_LAST, COLUMN, Digit, Placement
 from targets.tir.arithmetic import Arithmetic, ramp
 from targets.tir.epilogue import apply_epilogue
+from targets.tir.intrinsics import to_stored
 from targets.tir.loops import ConvBuffers, either, let, unravel_index
 from targets.tir.scalars import all_of, smaller
 
@@ -56,10 +58,18 @@ def channels_last_source(task: ConvTask, buffers: ConvBuffers) -> tuple[Buffer, 
 
 
 def channels_last_copy(
-    task: ConvTask, buffers: ConvBuffers, padded: bool, recoding: Recoding | None = None
+    task: ConvTask,
+    buffers: ConvBuffers,
+    padded: bool,
+    recoding: Recoding | None = None,
+    multiple: int = 1,
 ) -> tuple[Buffer, Placement]:
-    """Emit a dense channels-last copy of the source, with the zeros around it if `padded`."""
-    shape, placement, channels = task.shape, task.source.placement, task.shape.channels
+    """Emit a dense channels-last copy of the source, with the zeros around it if `padded`.
+
+    Zeros also fill each pixel's channels up to a `multiple`, which is then the placement's unit.
+    """
+    shape, placement, own_channels = task.shape, task.source.placement, task.shape.channels
+    channels = round_up(own_channels, multiple)
     sizes = [w.size + (w.pad_before + w.pad_after) * padded for w in shape.windows]
     slack, recoded = _SLACK if recoding else 0, recoding or Recoding(task)
     zero = tirx.const(recoded.zero, recoded.dtype)
@@ -81,7 +91,7 @@ def channels_last_copy(
             return placement.pixel_offset(image, y, x, z) + placement.offset(CHANNEL, c)
 
         def by_elements() -> None:
-            with T.serial(own_width) as x, T.serial(channels) as c:
+            with T.serial(own_width) as x, T.serial(own_channels) as c:
                 value = recoded(buffers.source[source_at(x, c)])
                 T.buffer_store(copy, value, [start + (x + left) * channels + c])
 
@@ -93,9 +103,12 @@ def channels_last_copy(
         def by_squares() -> None:
             """They are transposed in registers. The last on each axis overlaps its neighbour."""
             side, vectors = _SQUARE, Vectors(_SQUARE)
-            with T.serial(ceil_div(channels, side)) as i, T.serial(ceil_div(own_width, side)) as j:
+            with (
+                T.serial(ceil_div(own_channels, side)) as i,
+                T.serial(ceil_div(own_width, side)) as j,
+            ):
                 c, x = (
-                    let(smaller(i * side, channels - side)),
+                    let(smaller(i * side, own_channels - side)),
                     let(smaller(j * side, own_width - side)),
                 )
                 rows = [
@@ -105,16 +118,16 @@ def channels_last_copy(
                     vectors.store(copy, start + (x + k + left) * channels + c, recoded(pixel))
 
         def fill() -> None:
-            clear(0, left)
-            has_squares = placement.stride(COLUMN) == 1 and channels >= _SQUARE
+            clear(0, left if channels == own_channels else left + own_width)
+            has_squares = placement.stride(COLUMN) == 1 and own_channels >= _SQUARE
             is_dense = (placement.stride(COLUMN), placement.stride(CHANNEL)) == (channels, 1)
-            plainly = as_one_run if is_dense else by_elements
+            plainly = as_one_run if is_dense and channels == own_channels else by_elements
             either(has_squares and own_width >= _SQUARE, by_squares, plainly)
             clear(left + own_width, shape.columns.pad_after * padded)
 
         inside = y >= 0, y < in_kernel(shape.rows.size), z >= 0, z < in_kernel(shape.planes.size)
         either(all_of(*inside), fill, lambda: clear(0, width))
-    extents = (shape.batch, *sizes, channels)
+    extents = (shape.batch, *sizes, channels // multiple)
     places = zip(
         CHANNELS_LAST,
         extents,
@@ -204,14 +217,21 @@ class ResultWriter:
         tensors = enumerate(zip(self._buffers.operands, task.operands, strict=True))
         operands = [
             T.bind(
-                joined(
-                    [self._gather(buffer, stored.placement, p.operands[i], channel) for p in pixels]
+                unpacked(
+                    joined(
+                        [
+                            self._gather(buffer, stored.placement, p.operands[i], channel)
+                            for p in pixels
+                        ]
+                    )
                 )
             )
             for i, (buffer, stored) in tensors
         ]
         value = apply_epilogue(self._epilogue, joined(values), operands, vectors)
         placement, result = task.result.placement, self._buffers.result
+        if task.result.parameter.dtype == BF16.dtype:
+            value = T.bind(to_stored(vectors.materialize(value), BF16.dtype))
         piece = self._side_by_side(placement)
         for start, pixel in zip(range(0, vectors.lanes, lanes), pixels, strict=True):
             for lane in range(first_lane // piece * piece, self._used_lanes, piece):

@@ -11,8 +11,10 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.cpu.primitives.elementary import VECTOR_FORMS, Elementary
+from targets.ir.dtypes import BF16, FP32
 from targets.ir.expressions import Buffer, Expr, type_of
 from targets.tir.arithmetic import Arithmetic, at_least, at_most, element_type, ramp
+from targets.tir.intrinsics import from_stored, to_stored
 from targets.tir.loops import either
 
 CACHE_LINE_BYTES, CACHE_LINE_FLOATS = 64, 16
@@ -61,6 +63,9 @@ class Vectors(Arithmetic):
         return tirx.BufferLoad(buffer, [ramp(index, self.lanes)])
 
     def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
+        """Floats are rounded for a buffer of bfloat16."""
+        if str(buffer.dtype) == BF16.dtype and element_type(value) == FP32.dtype:
+            value = to_stored(self.materialize(value), BF16.dtype)
         T.buffer_store(buffer, value, [ramp(index, self.lanes)])
 
     def allocate(self, vectors: int, dtype: str = "float32") -> Buffer:
@@ -209,6 +214,11 @@ class Vectors(Arithmetic):
 
     def _polynomial(self, x: Expr, coefficients: Sequence[float]) -> Expr:
         return Elementary(self, "float32").polynomial(x, coefficients)
+
+
+def unpacked(value: Expr) -> Expr:
+    """Among a layer's tensors, 16 unsigned bits can only be a bfloat16."""
+    return from_stored(value, FP32.dtype) if element_type(value) == BF16.dtype else value
 
 
 def prefetch(buffer: Buffer, index: Expr) -> None:

@@ -26,7 +26,6 @@ def chain(middle, **weights):
     [
         ("cpu", "fp16", {}, "has no fp16 mode"),
         ("cpu", "tf32", {}, "has no tf32 mode"),
-        ("cpu", "bf16", {}, "has no bf16 mode"),
         ("cuda:t4", "bf16", {}, "sm_75 has no bf16 mode"),
         ("cuda:t4,a100", "tf32", {}, "sm_75 has no tf32 mode"),
         ("cuda:sm_80", "fp16", {"opt_level": 1}, "--opt-level 1 has no fp16 mode"),

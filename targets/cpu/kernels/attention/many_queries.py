@@ -166,7 +166,7 @@ class ManyQueries:
                 feature = self._width // lanes * lanes + rest
                 for i, row in enumerate(rows):
                     value = sums.buffer[sums.at(feature, v * lanes + i)]
-                    T.buffer_store(row.buffer, value, [row.at(0, feature)])
+                    Vectors(1).store(row.buffer, row.at(0, feature), value)
 
     def _start_softmax(self, spare: Block) -> tuple[dict[int, Cell], dict[int, Cell]]:
         """Each row's largest score and total, before any key."""

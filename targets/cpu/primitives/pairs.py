@@ -1,0 +1,66 @@
+"""Put the factors of a bfloat16 product in pairs along the depth, as its instruction takes them."""
+
+from collections.abc import Callable
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from targets.cpu.primitives.vectors import Vectors
+from targets.ir.dtypes import BF16, FP32
+from targets.ir.expressions import Buffer, Expr
+from targets.ir.rounding import ceil_div
+from targets.tir.arithmetic import element_type, ramp
+from targets.tir.intrinsics import from_stored, to_stored
+from targets.tir.scalars import smaller
+
+# The address of the element at a position along the depth, and one across it.
+Address = Callable[[Expr, Expr], Expr]
+
+
+def as_words(halves: Buffer) -> Buffer:
+    """A buffer of 16-bit elements, as half as many of 32 bits."""
+    return T.decl_buffer((halves.shape[0] // 2,), "int32", data=halves.data)
+
+
+def word_at(halves: Buffer, index: Expr) -> Expr:
+    """Two neighbours, wherever they start."""
+    return tirx.reinterpret("int32", tirx.BufferLoad(halves, [ramp(index, 2)]))
+
+
+def _halves(source: Buffer, index: Expr, vectors: Vectors) -> Expr:
+    value = vectors.load(source, index)
+    if element_type(value) == BF16.dtype:
+        return value
+    return to_stored(T.bind(from_stored(value, FP32.dtype)), BF16.dtype)
+
+
+def interleaved(source: Buffer, at: Address, depth: Expr, across: Expr, lanes: int) -> Buffer:
+    """[pairs, across, 2], with a zero after an odd depth. `lanes` neighbours lie side by side."""
+    pairs, vectors = ceil_div(depth, 2), Vectors(lanes)
+    target = T.alloc_buffer((2 * pairs * across,), BF16.dtype)
+    order = [lane + half * lanes for lane in range(lanes) for half in (0, 1)]
+    with T.serial(pairs) as pair, T.serial(across // lanes) as turn:
+        second = 2 * pair + 1
+        upper, lower = (
+            T.bind(_halves(source, at(i, turn * lanes), vectors))
+            for i in (2 * pair, smaller(second, depth - 1))
+        )
+        if not isinstance(depth, int) or depth % 2:
+            lower = vectors.materialize(
+                tirx.Select(second < depth, lower, vectors.constant(0, BF16.dtype))
+            )
+        place = 2 * (pair * across + turn * lanes)
+        Vectors(2 * lanes).store(target, place, tirx.Shuffle([upper, lower], order))
+    return target
+
+
+def in_even_rows(source: Buffer, at: Address, depth: Expr, across: Expr) -> Buffer:
+    """[across, pairs, 2], with a zero after an odd depth."""
+    length = 2 * ceil_div(depth, 2)
+    target = T.alloc_buffer((across * length,), BF16.dtype)
+    with T.serial(across) as row:
+        with T.serial(depth) as i:
+            T.buffer_store(target, _halves(source, at(i, row), Vectors(1)), [row * length + i])
+        with T.serial(length - depth):
+            T.buffer_store(target, tirx.const(0, BF16.dtype), [row * length + depth])
+    return target
