@@ -11,8 +11,8 @@ from frontends.graph.entries import updates_of
 from frontends.graph.guards import with_axes_replaced
 from pipeline.data.onnx_signature import UNKNOWN_SIZE, Interface, tensor_spec
 from pipeline.errors import ModelError, UnsupportedModelError
+from pipeline.importer.algorithms.caches import old_value, with_states_written
 from pipeline.importer.node import Value
-from pipeline.importer.tensors.caches import old_value, with_states_written
 from pipeline.importer.tensors.dtypes import NATIVE_DTYPES, tensor_type
 from pipeline.importer.tensors.failures import Contradiction
 from pipeline.importer.tensors.layout import with_shape

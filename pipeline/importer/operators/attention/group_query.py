@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from pipeline.importer.algorithms.caches import is_state, written
 from pipeline.importer.node import Node
 from pipeline.importer.operators.attention.cached import Cache, attend, window_limit
 from pipeline.importer.operators.attention.heads import merge_heads, split_heads
 from pipeline.importer.operators.attention.rotary import rotated
-from pipeline.importer.tensors.caches import is_state, written
 from pipeline.importer.tensors.elementwise import apply, cast, narrowed, where, widened
 from pipeline.importer.tensors.kernels import compute, integer, require_none
 from pipeline.importer.tensors.layout import (

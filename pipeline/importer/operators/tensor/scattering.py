@@ -5,11 +5,11 @@ from typing import Literal
 
 import numpy as np
 
+from pipeline.importer.algorithms.caches import written
 from pipeline.importer.algorithms.scatter import Combine, scattered
 from pipeline.importer.node import Node, in_float32
 from pipeline.importer.operators.tensor.indexing import checked_indices, require_inside
 from pipeline.importer.operators.tensor.shapes import sizes_from
-from pipeline.importer.tensors.caches import written
 from pipeline.importer.tensors.kernels import compute
 from pipeline.importer.tensors.layout import flatten, replaced, reshape, unsqueeze, with_shape
 from pipeline.importer.tensors.sizes import Shape, is_static, product
