@@ -1,6 +1,6 @@
 """Time generation beside llama.cpp, onnxruntime-genai and CTranslate2, for docs/performance.md.
 
-    python -m scripts.benchmark_generation --llama LLAMA_CPP/build/bin [--folder DIR] [--threads 2]
+    python scripts/benchmark_generation.py --llama LLAMA_CPP/build/bin [--folder DIR] [--threads 2]
 
 It needs the `benchmark` extra, espeak-ng, and llama-bench and llama-quantize built for this
 processor. Each measurement has a process of its own, and the engines take turns. The folder keeps
@@ -22,7 +22,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from scripts.generation_benchmark.engines import NEW_TOKENS, PROMPT_TOKENS
+from generation_benchmark.engines import NEW_TOKENS, PROMPT_TOKENS
 
 DECODERS = ("HuggingFaceTB/SmolLM2-135M-Instruct",)
 TRANSCRIBERS = ("openai/whisper-tiny", "openai/whisper-base")

@@ -3,6 +3,8 @@
 python -m scripts.generation_benchmark.engines JOB ENGINE MODEL PRECISION THREADS [FILE]
 """
 
+import ctypes
+import functools
 import json
 import sys
 import time
@@ -17,7 +19,8 @@ import numpy as np
 PROMPT_TOKENS, NEW_TOKENS = 256, 128
 _TRANSCRIPTIONS = 2
 # Far more than any processor's cache holds.
-_READ_BYTES = 1 << 30
+_READ_WORDS = 130_000_000
+_STREAMS = (1, 2, 4, 8, 16)
 
 
 class Ours:
@@ -134,10 +137,21 @@ def transcription(engine: Any, path: Path) -> dict[str, Any]:
 
 
 def bandwidth(threads: int) -> dict[str, float]:
-    """Bytes a second that are only read, as a decoder's weights are."""
-    parts = np.array_split(np.ones(_READ_BYTES // 4, np.int32), threads)
+    """Bytes a second that are only read, as a decoder's weights are, in the best of some orders."""
+    from targets.link.toolchain import compile_object, link_cached
+
+    source = Path(__file__).with_name("reading.cc").read_text()
+    library = link_cached("reading.so", ["-shared", compile_object("reading.o", source, [])])
+    read = ctypes.CDLL(str(library)).read_streams
+    read.argtypes = [ctypes.c_void_p, ctypes.c_long, ctypes.c_long]
+    parts = np.array_split(np.ones(_READ_WORDS, np.int64), threads)
     with ThreadPoolExecutor(threads) as pool:
-        return {"bandwidth": _READ_BYTES / _least_seconds(lambda: [*pool.map(np.max, parts)], 5)}
+
+        def read_all(streams: int) -> None:
+            [*pool.map(lambda part: read(part.ctypes.data, len(part), streams), parts)]
+
+        seconds = [_least_seconds(functools.partial(read_all, each), 3) for each in _STREAMS]
+    return {"bandwidth": 8 * _READ_WORDS / min(seconds)}
 
 
 def _least_seconds(work: Callable[[], Any], attempts: int) -> float:
