@@ -53,7 +53,7 @@ def built(name: str, path: Path) -> list[str]:
 
 
 def same_tokens(ours: pipeline.Model, model: Any, prompt: list[int]) -> bool:
-    lengths = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS}
+    lengths: dict[str, Any] = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS}
     ids = torch.tensor([prompt])
     output = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
     expected = output[0, -TOKENS:].tolist()
