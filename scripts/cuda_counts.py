@@ -1,6 +1,6 @@
 """Measure the CUDA counts in docs/performance.md, and hold them to their limits.
 
-    python scripts/cuda_counts.py [--only accuracy,counts,spills,stock] [NAME | MODEL.onnx ...]
+    python scripts/cuda_counts.py [--only accuracy,counts,spills,int8,stock] [NAME | FILE.onnx ...]
 
 It needs no GPU, and the `benchmark` extra. It exits with 1 if a limit is passed.
 cuda_batches.py has the limits for large batches.
@@ -8,6 +8,7 @@ cuda_batches.py has the limits for large batches.
 
 import argparse
 import functools
+import importlib
 import json
 import subprocess
 import sys
@@ -34,7 +35,8 @@ MOST_LAUNCHES = {"super-resolution": 5, "resnet-18": 26, "minilm": 48}
 LEAST_ON_TENSOR_CORES, MOST_PADDING, LEAST_SECTOR_USE = 0.9, 1.25, 0.9
 # On tensor cores, a float32 product is one in tf32 and two in bfloat16.
 PRODUCTS_IN_FP32 = 3
-_NOT_DENSE = ("fused", "depthwise")
+_NOT_DENSE = ("fused", "depthwise", "int8_depthwise")
+MOST_WEIGHTS_IN_INT8 = 1.15
 
 
 @functools.cache
@@ -46,17 +48,17 @@ def _total(figures: Iterable[int | None]) -> int:
     return sum(figure or 0 for figure in figures)
 
 
-def accuracy(path: Path) -> bool:
-    def verified(precision: str) -> Verification:
-        try:
-            model = _built(path, "a100", precision)
-            return pipeline.verify(model, device="emulator:checked", emulation_limit=3600)
-        except pipeline.VerificationError as error:
-            return error.verification
+def _verified(model: pipeline.Model) -> Verification:
+    try:
+        return pipeline.verify(model, device="emulator:checked", emulation_limit=3600)
+    except pipeline.VerificationError as error:
+        return error.verification
 
+
+def accuracy(path: Path) -> bool:
     holds = True
     for precision in PRECISIONS:
-        result = verified(precision)
+        result = _verified(_built(path, "a100", precision))
         error = max(((o.max_abs_error or 0) / (o.scale or 1) for o in result.outputs), default=0)
         print(f"  {precision}: {result.status}, error {error:.2e} of scale")
         holds &= result.passed and error <= TOLERANCES[precision]
@@ -102,11 +104,61 @@ def spills(path: Path) -> bool:
     return not any(spilled.values())
 
 
+class _Samples:
+    """What onnxruntime's quantizer reads its calibration from."""
+
+    def __init__(self, inputs: dict[str, np.ndarray]) -> None:
+        self._left = [inputs]
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return self._left.pop() if self._left else None
+
+
+def _sample(path: Path) -> dict[str, Any]:
+    artifact = artifact_of(_built(path, "a100", "fp16"))
+    with stored_reference(artifact) as reference:
+        return next(sample_inputs(reference.model, artifact.manifest.inputs, 0))
+
+
+def int8(path: Path) -> bool:
+    """onnxruntime quantizes it on a random input, since no count depends on the scales."""
+    in_fp16 = _built(path, "a100", "fp16").kernels
+    if any(kernel.name.startswith("attention") for kernel in in_fp16):
+        print("  int8: only for networks of convolutions")
+        return True
+    # Only now has the reference loaded onnxruntime, with its telemetry off.
+    inputs, quantizer = _sample(path), importlib.import_module("onnxruntime.quantization")
+    with scratch_folder() as folder:
+        quantizer.quantize_static(
+            path, file := folder / "int8.onnx", _Samples(inputs), per_channel=True,
+            activation_type=quantizer.QuantType.QUInt8,
+        )  # fmt: skip
+        builds, file_bytes = {gpu: _built(file, gpu, "fp32") for gpu in GPUS}, file.stat().st_size
+    verification = _verified(model := builds["a100"])
+    kernels = pipeline.profile(model, device="emulator").kernels
+    cores = [k for k in kernels if k.integer_tensor_core_flops]
+    dense = [k for k in kernels if not k.name.startswith(_NOT_DENSE)]
+    needed = _total(k.flops_needed for k in cores)
+    share = needed / _total(k.flops_needed for k in dense)
+    padding = _total(k.integer_tensor_core_flops for k in cores) / needed
+    launches, most = (_total(k.launches for k in each) for each in (kernels, in_fp16))
+    conflicts = _total(k.main_loop_bank_conflicts for k in cores)
+    weights = len(artifact_of(model).weights) / file_bytes
+    spilling = [gpu for gpu, each in builds.items() if any(k.spill_bytes for k in each.kernels)]
+    print(
+        f"  int8: {verification.status}, {launches} launches (fp16 has {most}), "
+        f"{_total(k.global_bytes for k in kernels) / 1e6:.0f} MB of global traffic, "
+        f"{conflicts} conflicts in main loops\n"
+        f"        {share:.2%} on integer tensor cores, padded by {padding - 1:.1%}, "
+        f"weights {weights:.2f} times the file, with spills: {spilling or 'none'}"
+    )
+    holds = verification.passed and launches <= most and share >= LEAST_ON_TENSOR_CORES
+    return holds and weights <= MOST_WEIGHTS_IN_INT8 and not spilling and not conflicts
+
+
 def stock(path: Path) -> bool:
-    artifact = artifact_of(_built(path, "a100", "fp32"))
-    with scratch_folder() as folder, stored_reference(artifact) as reference:
-        inputs: dict[str, Any] = next(sample_inputs(reference.model, artifact.manifest.inputs, 0))
-        np.savez(folder / "x.npz", **inputs)
+    with scratch_folder() as folder:
+        np.savez(folder / "x.npz", **_sample(path))
         script = [sys.executable, Path(__file__).with_name("stock_tvm.py"), path, folder / "x.npz"]
         done = subprocess.run([*map(str, script)], capture_output=True, text=True, check=False)
     if done.returncode:
@@ -123,7 +175,7 @@ def stock(path: Path) -> bool:
 
 
 def main() -> int:
-    checks = {check.__name__: check for check in (accuracy, counts, spills, stock)}
+    checks = {check.__name__: check for check in (accuracy, counts, spills, int8, stock)}
     parser = argparse.ArgumentParser(description="Measure CUDA counts.")
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--only", default=",".join(checks))

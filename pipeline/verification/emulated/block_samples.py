@@ -9,7 +9,7 @@ import ctypes
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ from pipeline.workers.emulated_kernels import (
 )
 from pipeline.workers.emulation import open_in_worker
 from targets.cuda.emulator.sampling import Blocks, choose_blocks
-from targets.ir.dtypes import BF16, as_floats
+from targets.ir.dtypes import BF16, BYTE_TYPES, as_floats
 
 _BLOCKS = 12
 # As the emulator fills new memory. No arithmetic gives this NaN.
@@ -46,6 +46,8 @@ _CANDIDATES = 8
 _CLEARLY_WRONG = 10
 # A layout is recognised in wrong values if its error is at most this share of the next best's.
 _RECOGNISED = 0.5
+# An 8-bit tensor is found within a few steps, and then only this share may round otherwise.
+_BYTE_FRACTION, _MOST_STEPPED = 0.01, 0.01
 
 # The build's kernels, its inputs, what it is held to, and the seconds that it may take.
 Request = tuple[Sequence[KernelInfo], Sequence[np.ndarray], Standard, float]
@@ -112,6 +114,9 @@ class _Watcher:
             if kernel and is_ours and str(tensors[-1].dtype) in _FLOATS:
                 self._sample(kernel, lambda: function(*given), tensors[-1])
                 return SKIP_CALL
+            if kernel and is_ours and str(tensors[-1].dtype) in BYTE_TYPES:
+                self._sample_bytes(kernel, lambda: function(*given), tensors[-1])
+                return SKIP_CALL
         return None
 
     def _launch(self, call: Any, blocks: Blocks) -> float:
@@ -132,11 +137,7 @@ class _Watcher:
         positions = np.flatnonzero(was_empty & (bits != np.iinfo(bits.dtype).max))
         written = Written(result.shape, positions, result.flat[positions].astype(np.float64))
         names = self._results_of(kernel)
-        try:
-            candidates = self._tensors.get([*names]) if len(positions) else []
-        except ReferenceFailure:
-            candidates = []
-        candidates = [array for array in candidates if array.dtype.kind == "f"]
+        candidates = [x for x in self._candidates(names, written) if x.dtype.kind == "f"]
         if placements := place(candidates, written, self._standard.fraction):
             is_empty = (bits == np.iinfo(bits.dtype).max).reshape(result.shape)
             for each in placements:
@@ -148,17 +149,54 @@ class _Watcher:
         # Where this kernel alone computes a node, nothing but that node's output can be right.
         is_known = self._standard.is_smooth and [*names.values()] == [1] * len(candidates)
         right = next((a for a in candidates if a.size == result.size and is_known), None)
-        is_long = seconds * result.size / max(len(positions), 1) > self._deadline - time.monotonic()
-        if is_long and len(positions):
-            self.obstacle = f"a sample of kernel {kernel.name} matches nothing in the reference"
-            is_wrong = right is not None and self._is_wrong_sample(right, written)
-        else:
-            self._launch(call, Blocks.REST)
+        if self._runs_the_rest(kernel, call, written, seconds):
             is_wrong = right is not None and len(candidates) == 1 and self._is_wrong(right, result)
+        else:
+            is_wrong = right is not None and self._is_wrong_sample(right, written)
         if is_wrong:
             self.fault = f'kernel {kernel.name} does not compute "{next(iter(names))}" rightly'
         if self.fault or self.obstacle:
             raise RuntimeError("the sample ends here")
+
+    def _sample_bytes(self, kernel: KernelInfo, call: Any, tensor: tvm_ffi.Tensor) -> None:
+        """No byte can mark an element as unwritten, so the sample runs over two unlike fillings."""
+        result = np.atleast_1d(_array_of(tensor))
+        before = result.copy()
+        np.invert(before, out=result)
+        self._launch(call, Blocks.SAMPLE)
+        first, result[...] = result.copy(), before
+        seconds = self._launch(call, Blocks.SAMPLE)
+        positions = np.flatnonzero(result == first)
+        written = Written(result.shape, positions, result.flat[positions].astype(np.float64))
+        candidates = self._candidates(self._results_of(kernel), written)
+        alike = [x for x in candidates if x.dtype == result.dtype]
+        if placements := place(alike, written, _BYTE_FRACTION):
+            # The sample is replaced too, or else its steps would spread from layer to layer.
+            right = result.copy()
+            for each in placements:
+                right[each.region] = each.source.reshape(right[each.region].shape)
+            if np.mean(right.flat[positions] != written.values) <= _MOST_STEPPED:
+                result[...] = right
+                return
+        if not self._runs_the_rest(kernel, call, written, seconds):
+            raise RuntimeError("the sample ends here")
+
+    def _candidates(self, names: Iterable[str], written: Written) -> list[np.ndarray]:
+        try:
+            return self._tensors.get([*names]) if len(written.positions) else []
+        except ReferenceFailure:
+            return []
+
+    def _runs_the_rest(
+        self, kernel: KernelInfo, call: Any, written: Written, seconds: float
+    ) -> bool:
+        """After a sample that took `seconds`. If there is no time for it, that is the obstacle."""
+        count, left = len(written.positions), self._deadline - time.monotonic()
+        if count and seconds * math.prod(written.shape) / count > left:
+            self.obstacle = f"a sample of kernel {kernel.name} matches nothing in the reference"
+            return False
+        self._launch(call, Blocks.REST)
+        return True
 
     def _results_of(self, kernel: KernelInfo) -> dict[str, int]:
         """The tensors that this call may store, each with the number of kernels that make it."""

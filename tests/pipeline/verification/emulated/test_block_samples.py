@@ -9,6 +9,7 @@ import pipeline
 from pipeline.loading import artifact_from, model_from
 from pipeline.verification import running
 from pipeline.verification.emulated.layouts import Written, place
+from tests.support.generators.quantized_layers import steps
 from tests.support.models import parse_model
 
 BY_SAMPLE = {"device": "emulator", "emulation_limit": 1e-4}
@@ -52,6 +53,28 @@ def test_a_build_too_large_even_for_that_has_its_bounds_checked_and_is_not_passe
     monkeypatch.setattr(running, "_SAMPLED_BYTES", 1000)
     with pytest.warns(pipeline.VerificationWarning, match="only its kernels' bounds.*limit 0"):
         assert pipeline.verify(network, **BY_SAMPLE).status == "inconclusive"
+
+
+def test_int8_layers_are_sampled_too_and_a_wrong_weight_is_caught():
+    rng = np.random.default_rng(0)
+    model = parse_model(
+        """g (uint8[2,16,48,48] x) => (y) {
+            a = QLinearConv(x, s, z, w, small, none, s, z)
+            y = QLinearConv <pads = [1,1,1,1]> (a, s, z, v, small, none, s, z) }""",
+        s=np.float32(0.1), z=np.uint8(120), small=np.float32(0.003), none=np.int8(0),
+        w=steps(rng, "int8", 16, 16, 1, 1), v=steps(rng, "int8", 8, 16, 3, 3) // 2,
+    )  # fmt: skip
+    given = {"inputs": {"x": steps(rng, "uint8", 2, 16, 48, 48)}, **BY_SAMPLE}
+    built = pipeline.compile(model, target="cuda:t4", verify=False)
+    verification = pipeline.verify(built, **given)
+    assert verification.passed and [size.checked for size in verification.sizes] == ["sample"]
+    artifact = artifact_from(built)
+    weights = np.frombuffer(artifact.weights, np.int8).copy()
+    weights[artifact.manifest.weights[0].offset + 130] ^= 1
+    with pytest.raises(pipeline.VerificationError):
+        pipeline.verify(
+            model_from(dataclasses.replace(artifact, weights=weights.data.cast("B"))), **given
+        )
 
 
 def sample_of(result):
