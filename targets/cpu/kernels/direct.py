@@ -29,7 +29,7 @@ from targets.ir.views import CHANNEL, COLUMN, PLANE, ROW, Placement
 from targets.tir.evaluation import as_index
 from targets.tir.kernels import Kernel
 from targets.tir.loops import ConvBuffers, conv_function, either, let, unravel_index, when
-from targets.tir.scalars import all_of, smaller
+from targets.tir.scalars import all_of, equal, smaller
 
 # A panel of weights passes over at most this many pixels, whose partial sums must stay in cache.
 MAX_CHUNK_PIXELS = 256
@@ -132,7 +132,19 @@ def direct_plans(task: ConvTask, cpu: CpuSpec, each_width: bool = False) -> Iter
 
 def direct_kernel(task: ConvTask, plan: DirectPlan, cpu: CpuSpec) -> Kernel:
     kernel = _DirectKernel(task, plan, instruction := instruction_for(task.types, cpu))
-    function = conv_function(task, kernel.weight_count * instruction.depth, kernel.emit)
+
+    def emit(buffers: ConvBuffers) -> None:
+        shape = task.shape
+        is_planned_for_one = not isinstance(shape.pixels, int) and shape.hinted.pixels == 1
+        if not (is_planned_for_one and plan.streamed and shape.is_pointwise):
+            return kernel.emit(buffers)
+        # A decoder's step is mostly for one sequence. It reads the same panels.
+        single = replace(plan, tile=replace(plan.tile, rows=1), blocks=1)
+        lone = _DirectKernel(task, single, instruction, pixels=1)
+        is_lone = equal(in_kernel(shape.pixels), 1)
+        either(is_lone, lambda: lone.emit(buffers), lambda: kernel.emit(buffers))
+
+    function = conv_function(task, kernel.weight_count * instruction.depth, emit)
     return Kernel("direct_conv", function, kernel.pack)
 
 
@@ -155,9 +167,18 @@ def _largest_divisor(number: int, most: int) -> int:
 
 
 class _DirectKernel:
-    """It counts in words of 32 bits. In bfloat16, a pair of channels is one channel to it."""
+    """It counts in words of 32 bits. In bfloat16, a pair of channels is one channel to it.
 
-    def __init__(self, task: ConvTask, plan: DirectPlan, instruction: CpuInstruction) -> None:
+    `pixels` is their number, where a branch knows it better than the task does.
+    """
+
+    def __init__(
+        self, task: ConvTask, plan: DirectPlan, instruction: CpuInstruction, pixels: int = 0
+    ) -> None:
+        self._pixels = pixels or in_kernel(task.shape.pixels)
+        # With one tile of pixels each weight is used once, and the time is all in fetching them.
+        is_one_tile = isinstance(self._pixels, int) and self._pixels <= plan.tile.rows
+        self._reads_once = is_one_tile and plan.streamed and task.shape.is_pointwise
         self._instruction, vectors = instruction, Vectors(instruction.columns)
         self._task, self._plan, self._vectors = task, plan, vectors
         self._shape = replace(task.shape, channels=ceil_div(task.shape.channels, instruction.depth))
@@ -181,7 +202,7 @@ class _DirectKernel:
 
     def _cut_depth(self) -> _Depth:
         shape, step_bytes = self._shape, FP32.bytes * self._width
-        most = self._plan.slice_bytes // step_bytes
+        most = shape.group_channels if self._reads_once else self._plan.slice_bytes // step_bytes
         # Where it can, one run takes a whole row of the window: it is contiguous in memory.
         is_dense = (
             shape.groups == shape.columns.dilation == 1
@@ -206,7 +227,7 @@ class _DirectKernel:
             self._source, self._placement = self._source_in_pairs(needs_copy)
         elif needs_copy:
             self._source, self._placement = channels_last_copy(self._task, buffers, padded=True)
-        self._depth, self._pixels = self._cut_depth(), in_kernel(shape.pixels)
+        self._depth = self._cut_depth()
 
         blocks, passes = ceil_div(self._pixels, plan.tile.rows), self.panel_count // plan.panels
         chunks = ceil_div(blocks, plan.blocks)
@@ -350,7 +371,7 @@ class _DirectKernel:
         start = let(panel * self.panel_size + part * (self.panel_size // depth.slices))
         return multiply_tile(
             self._instruction, self._plan.tile, (depth.runs, depth.steps), input_at,
-            self._weights, start, fetch,
+            self._weights, start, fetch, in_streams=self._reads_once,
         )  # fmt: skip
 
     def _channel(self, panel: Expr, vector: Expr) -> Expr:

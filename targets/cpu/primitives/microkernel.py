@@ -129,12 +129,16 @@ def multiply_tile(
     each_iteration: Callable[[Expr, Any], None] | None = None,
     unrolls: bool = True,
     initial: Sequence[Expr] | None = None,
+    in_streams: bool = False,
 ) -> list[list[Expr]]:
     """Emit the product of `tile.rows` inputs and the packed panel at `weights[panel]`.
 
     The depth is (runs, steps in a run), and `input_at(row, run, step)` loads one input.
     `each_iteration(index, iterations)` may add prefetches. Each row's sums start from the
     `initial` vectors, or else from 0. Returns the sums by row and vector.
+
+    `in_streams` reads several distant parts of the panel side by side. A core fetches far more
+    from memory that way than from one place.
     """
     runs, steps = depth
     lanes, dtype = instruction.columns, instruction.accumulator
@@ -157,11 +161,12 @@ def multiply_tile(
 
     # LLVM would regroup unrolled sums of integers, and run out of registers.
     unrolls = unrolls and isinstance(steps, int) and "float" in dtype
-    unroll = next(u for u in (4, 3, 5, 2, 1) if steps % u == 0) if unrolls else 1
+    choices = (8, 6, 4, 7, 5, 3, 2, 1) if in_streams else (4, 3, 5, 2, 1)
+    unroll = next(u for u in choices if steps % u == 0) if unrolls else 1
     iterations = steps // unroll
     with T.serial(runs) as run, T.serial(iterations) as iteration:
         if each_iteration:
             each_iteration(run * iterations + iteration, runs * iterations)
         for u in range(unroll):
-            accumulate(run, iteration * unroll + u)
+            accumulate(run, u * iterations + iteration if in_streams else iteration * unroll + u)
     return [[vectors.load(s, v * lanes) for v in range(tile.vectors)] for s in sums]
