@@ -114,8 +114,9 @@ class Launch {
     const int most = kTasksPerThread * threads_;
     // TVM gives each task the same number of iterations, so more tasks than this would be empty.
     task_count_ = jobs > 0 ? static_cast<int>(DivideUp(jobs, DivideUp(jobs, most))) : most;
-    failed_ = false;
-    unfinished_ = task_count_;
+    // The shares publish these. Stronger stores would each wait for a line from another core.
+    failed_.store(false, std::memory_order_relaxed);
+    unfinished_.store(task_count_, std::memory_order_relaxed);
     earlier_launches_ = finished_.Read();
     for (int i = 0; i < threads_; i++) {
       shares_[i].end = static_cast<int>(DivideUp(int64_t{task_count_} * (i + 1), threads_));

@@ -106,11 +106,25 @@ def _vector_axis(stage: Stage) -> Axis | None:
     return last
 
 
-def _is_worth_threads(stage: Stage, lanes: int) -> bool:
+def _work(stage: Stage) -> int:
+    """In operations on elements, at the size hints."""
     terms = [term for term in walk(stage.value) if not isinstance(term, Axis | Polynomial)]
     work = sum(iterations(t.axes) * (SLOW_OPERATION_COST if is_slow(t) else 1) for t in terms)
+    return work + iterations(stage.axes)
+
+
+def _is_worth_threads(stage: Stage, lanes: int) -> bool:
     growth = 8 if find_all(Symbol, stage.axes) else 1  # A run may be far larger than its hints.
-    return (work + iterations(stage.axes)) * growth // lanes >= 2 * MIN_PARALLEL_WORK
+    return _work(stage) * growth // lanes >= 2 * MIN_PARALLEL_WORK
+
+
+def _is_run_worth_threads(stage: Stage, lanes: int) -> bool | Expr:
+    """A run may also be far smaller than its hints, as a decoder's step is."""
+    steps = [each.over for each in find_all(Reduce, stage.value)]
+    if not _is_worth_threads(stage, lanes) or find_all(Symbol, *steps):
+        return _is_worth_threads(stage, lanes)
+    least = 2 * MIN_PARALLEL_WORK * lanes * iterations(stage.axes) // _work(stage)
+    return isinstance(size := volume(stage.axes), int) or in_kernel(size) >= least
 
 
 def _interleaved(stage: Stage, lanes: int) -> int:
@@ -174,7 +188,7 @@ def _emit_stage(whole: Stage, buffers: list[Buffer], plan: FormulaPlan) -> None:
     length = in_kernel(along.extent) if along is not None else 1
     spans = ceil_div(length, span) if span else 1
     count = in_kernel(volume(outer)) * spans
-    is_worth_threads = _is_worth_threads(whole, plan.lanes if along is not None else 1)
+    is_worth_threads = _is_run_worth_threads(whole, plan.lanes if along is not None else 1)
     with jobs(count, is_worth_threads if plan.threaded is None else plan.threaded) as job:
         part, job = unravel_index(job, spans) if span else (0, job)
         first = as_index(part) * span if span else 0

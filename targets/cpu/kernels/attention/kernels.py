@@ -1,10 +1,13 @@
 """Which of the three ways an attention takes."""
 
+from dataclasses import replace
+
 from targets.cpu.kernels.attention.few_queries import FewQueries
 from targets.cpu.kernels.attention.many_queries import ManyQueries, takes_keys_in_blocks
 from targets.cpu.kernels.attention.plans import AttentionPlan, plan_over_a_cache
 from targets.cpu.kernels.attention.whole_rows import whole_rows_kernel
 from targets.cpu.spec import CpuSpec
+from targets.ir.dtypes import FP32
 from targets.ir.expressions import Buffer, in_kernel
 from targets.ir.indexing import size_hint
 from targets.ir.matmul_tasks import AttentionTask
@@ -25,6 +28,8 @@ def attention_kernel(task: AttentionTask, plan: AttentionPlan, cpu: CpuSpec) -> 
 def cached_attention_kernel(task: AttentionTask, cpu: CpuSpec) -> Kernel:
     """Each run chooses by its number of queries."""
     plan = plan_over_a_cache(cpu)
+    # Each panel would have to put the cache in pairs of bfloat16 again.
+    task = replace(task, types=replace(task.types, operand=FP32))
     # A panel is the quicker way once the rows fill two thirds of its lanes.
     most = max(plan.tile.vectors * cpu.lanes * 2 // 3 // task.group_size, 1)
 
