@@ -1,7 +1,9 @@
 """Turn a clean ONNX graph into an artifact, with one worker process for each plan."""
 
+import ctypes
 import dataclasses
 import functools
+import gc
 import mmap
 from collections.abc import Sequence
 from multiprocessing.pool import ThreadPool
@@ -46,7 +48,8 @@ from targets.options import BuildOptions
 
 EMITTED_ONNX = "1-normalized.onnx"
 _RECORDED_VERSIONS = ("tvm-pipeline", "apache-tvm", "apache-tvm-ffi", "onnx", "onnxslim")
-# Each plan's build holds the weights several times over, so larger models take turns.
+# Each plan's build holds the weights several times over, so larger models take turns. Their
+# workers end afterwards, since they would keep that memory.
 _SIDE_BY_SIDE_BYTES = 512 << 20
 
 
@@ -114,11 +117,13 @@ def _built_plans(
         compile_in_background(functools.partial(compile_layer, options.target.machine))
     is_large = (model.reference.folder / DATA_FILE).stat().st_size > _SIDE_BY_SIDE_BYTES
     workers = 1 if is_large else min(len(plans), default_threads())
+    if is_large:
+        _give_back_memory()
 
     def build(plan: BuildOptions) -> BuiltPlan:
         with scratch_folder() as folder:
             built, interface = build_in_worker(
-                model, expressions, plan, folder, progress, ends_worker
+                model, expressions, plan, folder, progress, ends_worker or is_large
             )
             with built.library.open("rb") as library, built.weights_file.open("rb") as weights:
                 members = map_file(library), map_file(weights)
@@ -129,6 +134,12 @@ def _built_plans(
         return [*map(build, plans)]
     with ThreadPool(workers) as pool:  # Unlike concurrent.futures, it does not hold up a Ctrl-C.
         return [*pool.imap(build, plans)]
+
+
+def _give_back_memory() -> None:
+    """A framework's copy of the model lingers in reference cycles, and then in the C heap."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def build_in_worker(
