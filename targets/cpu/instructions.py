@@ -1,6 +1,5 @@
 """The instructions that the CPU's micro-kernel multiplies with, and which of them a task gets."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -11,7 +10,7 @@ from tvm.tirx.script import builder as T
 from targets.cpu.bfloat16 import dot_product_by_shifts, vdpbf16ps
 from targets.cpu.spec import BF16_FEATURE, CpuSpec
 from targets.ir.dtypes import BF16, FP32, FP64, INT8, INT16, DType, MatrixInstruction, TaskTypes
-from targets.ir.expressions import Expr, lanes_of
+from targets.ir.expressions import Expr, lanes_of, type_of
 
 
 @dataclass(frozen=True)
@@ -65,9 +64,10 @@ def dot_product_by_lanes(left_type: DType, right_type: DType) -> Callable[..., E
     def multiply_add(left: Expr, right: Expr, sums: Expr) -> Expr:
         a, b = _as_vector_of(left_type, left), _as_vector_of(right_type, right)
         count, depth = lanes_of(a), lanes_of(a) // lanes_of(sums)
-        products = T.bind(tirx.Cast(f"int32x{count}", a) * tirx.Cast(f"int32x{count}", b))
-        parts = (tirx.Shuffle([products], [*range(i, count, depth)]) for i in range(depth))
-        return T.bind(functools.reduce(tirx.Add, parts)) + sums
+        for first in range(depth):
+            parts = (tirx.Shuffle([x], [*range(first, count, depth)]) for x in (a, b))
+            sums = T.bind(tirx.Mul(*(tirx.Cast(type_of(sums), part) for part in parts)) + sums)
+        return sums
 
     return multiply_add
 
@@ -149,8 +149,8 @@ INSTRUCTIONS = (
     _dot_product("x86.avx512.vpdpwssd.256", "avx_vnni", 8),
     *(products.instruction for products in _PAIR_PRODUCTS),
     CpuInstruction(
-        "smull", INT16, "int32", rows=1, columns=1, depth=2, features=frozenset(),
-        sums_in_flight=4, multiply_add=dot_product_by_lanes("int16", "int16"), temporaries=2,
+        "smlal", INT16, "int32", rows=1, columns=1, depth=2, features=frozenset(),
+        sums_in_flight=4, multiply_add=dot_product_by_lanes("int16", "int16"), temporaries=6,
     ),
 )  # fmt: skip
 

@@ -12,6 +12,7 @@ So the data decide only the time, which doubles at worst.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -36,10 +37,12 @@ from targets.ir.conv_task import ConvTask
 from targets.ir.expressions import Buffer, Expr
 from targets.ir.rounding import ceil_div, round_up
 from targets.tir.arithmetic import Arithmetic, Cell
-from targets.tir.loops import either, let
+from targets.tir.loops import either, let, when
 from targets.tir.scalars import clamp
 
 _LOW_BITS = 4
+# With more extra steps than this allows, steps of one word are quicker.
+_LONG_STEPS_FOR_EACH_EXTRA = 6
 # A row's bytes are summed this many at a time.
 _SUMMED_TOGETHER = 128
 
@@ -60,8 +63,9 @@ class CenteredProducts:
         self._length = round_up(self._depth, 2 * WORD_BYTES)
         self.steps, self.step_bytes = self._length // self._step, self._step * tile.vectors * lanes
         self.tile_bytes = tile.rows * self._length
-        # An odd number of cache lines, so that the records start in different cache sets.
-        lines = ceil_div(self._extra(self.steps + 1, 0), CACHE_LINE_FLOATS) | 1
+        # An odd number of cache lines, so that the records start in different cache sets. It has
+        # room for steps of either size, so that the two can share it.
+        lines = ceil_div(1 + 6 * tile.rows + self.tile_bytes // 2, CACHE_LINE_FLOATS) | 1
         self._record_words = lines * CACHE_LINE_FLOATS
 
     def pack(self, panels: np.ndarray) -> np.ndarray:
@@ -76,6 +80,9 @@ class CenteredProducts:
         """Where in a record one row's part of an extra step starts."""
         rows = self._tile.rows
         return 1 + 2 * rows + (step * rows + row) * (1 + self._words)
+
+    def extra_steps(self, slot: Slot) -> Expr:
+        return Arithmetic().materialize(slot.buffers[1][slot.index * self._record_words])
 
     def stage(self, index: Expr, slot: Slot) -> None:
         rows, records = self._tile.rows, slot.buffers[1]
@@ -94,7 +101,7 @@ class CenteredProducts:
                 T.buffer_store(records, 0, [record + self._extra(step, row) + i])
 
     def _stage_row(self, pixel: Expr, slot: Slot, record: Expr, row: Expr, count: Cell) -> None:
-        (staged, records), windows, width = slot.buffers, self.windows, 4 * self._vectors.lanes
+        (staged, records), windows, width = slot.buffers[:2], self.windows, 4 * self._vectors.lanes
         first, spare = (
             let(slot.index * self.tile_bytes + row * self._length),
             self._length - self._depth,
@@ -144,7 +151,7 @@ class CenteredProducts:
         count: Cell,
     ) -> None:
         """Stage the bytes from `at` on, and note the extra steps that they need."""
-        (staged, records), steps = slot.buffers, Vectors(vectors.lanes // self._step)
+        (staged, records), steps = slot.buffers[:2], Vectors(vectors.lanes // self._step)
         dtype, step_type = f"uint8x{vectors.lanes}", f"int{8 * self._step}"
 
         def saturating(name: str, a: Expr, b: Expr) -> Expr:
@@ -191,7 +198,7 @@ class CenteredProducts:
     def multiply(
         self, index: Expr, slot: Slot, group: Expr, weights: Buffer, panel: Expr, each: EachStep
     ) -> Sums:
-        tile, vectors, (staged, records) = self._tile, self._vectors, slot.buffers
+        tile, vectors, (staged, records) = self._tile, self._vectors, slot.buffers[:2]
         words, header = viewed_as("int32", weights), let(panel // WORD_BYTES)
         width, record = tile.vectors * vectors.lanes, let(slot.index * self._record_words)
         first = let(slot.index * self.tile_bytes)
@@ -218,7 +225,7 @@ class CenteredProducts:
                 start = first + row * self._length + step * self._step
                 inputs = [word_at(staged, start + i * WORD_BYTES) for i in range(self._words)]
                 self._add(cells, inputs, factors, scale=1)
-        with T.serial(Arithmetic().materialize(records[record])) as step:
+        with T.serial(self.extra_steps(slot)) as step:
             for row, cells in enumerate(sums):
                 place = record + self._extra(step, row)
                 inputs = [records[place + 1 + i] for i in range(self._words)]
@@ -238,6 +245,50 @@ class CenteredProducts:
             )
             both = tirx.reinterpret(f"int32x{vectors.lanes}", functools.reduce(tirx.Add, halves))
             cell.set(pairs.of_halves(both, vectors.constant(scale * 0x10001, "int32")) + cell.get())
+
+
+class AdaptiveProducts:
+    """Steps of two words, but of one for a tile in which too many of those would be split."""
+
+    def __init__(self, task: ConvTask, pairs: PairProducts, lanes: int, tile: RegisterTile) -> None:
+        self._short, self._long = (CenteredProducts(task, pairs, lanes, tile, n) for n in (1, 2))
+        self._vectors, self._tile, long = Vectors(lanes), tile, self._long
+        self.windows, self.tile_bytes = long.windows, long.tile_bytes
+        self._short.windows = self.windows
+        self.steps, self.step_bytes = long.steps, long.step_bytes
+
+    def pack(self, panels: np.ndarray) -> np.ndarray:
+        return self._long.pack(panels)
+
+    def allocate(self, tiles: Expr) -> Sequence[Buffer]:
+        return *self._long.allocate(tiles), T.alloc_buffer((tiles,), "int32")
+
+    def stage(self, index: Expr, slot: Slot) -> None:
+        self._long.stage(index, slot)
+        is_wide = T.bind(self._long.extra_steps(slot) > self.steps // _LONG_STEPS_FOR_EACH_EXTRA)
+        T.buffer_store(slot.buffers[2], tirx.Cast("int32", is_wide), [slot.index])
+        with when(is_wide):
+            self._short.stage(index, slot)
+
+    def multiply(
+        self, index: Expr, slot: Slot, group: Expr, weights: Buffer, panel: Expr, each: EachStep
+    ) -> Sums:
+        tile = self._tile
+        sums = [
+            [self._vectors.cell("int32") for _ in range(tile.vectors)] for _ in range(tile.rows)
+        ]
+
+        def by(products: CenteredProducts, each: EachStep) -> None:
+            values = products.multiply(index, slot, group, weights, panel, each)
+            for cell, value in zip(itertools.chain(*sums), itertools.chain(*values), strict=True):
+                cell.set(value)
+
+        either(
+            slot.buffers[2][slot.index] > 0,
+            lambda: by(self._short, lambda step: each(step // 2)),
+            lambda: by(self._long, each),
+        )
+        return [[cell.get() for cell in cells] for cells in sums]
 
 
 def _pieces(length: int, lanes: int) -> Iterator[tuple[Expr, Vectors]]:

@@ -5,7 +5,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.cpu.instructions import instruction_for, pair_products_for
-from targets.cpu.kernels.int8.centered import CenteredProducts
+from targets.cpu.kernels.int8.centered import AdaptiveProducts, CenteredProducts
 from targets.cpu.kernels.int8.panel_jobs import Chunk, PanelJobs
 from targets.cpu.kernels.int8.plans import DensePlan, FilterPanels
 from targets.cpu.kernels.int8.products import WORD_BYTES, DirectProducts, Products
@@ -30,7 +30,9 @@ def dense_kernel(task: ConvTask, plan: DensePlan, cpu: CpuSpec) -> Kernel:
 
 def _products_for(task: ConvTask, plan: DensePlan, cpu: CpuSpec) -> Products:
     if plan.centered_words and (pairs := pair_products_for(cpu)):
-        return CenteredProducts(task, pairs, cpu.lanes, plan.tile, plan.centered_words)
+        if plan.centered_words == 2:
+            return AdaptiveProducts(task, pairs, cpu.lanes, plan.tile)
+        return CenteredProducts(task, pairs, cpu.lanes, plan.tile, words=1)
     return DirectProducts(task, instruction_for(task.types, cpu), plan.tile, plan.gathers)
 
 

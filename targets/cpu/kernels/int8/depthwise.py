@@ -40,41 +40,44 @@ SEGMENT_BYTES = 4096
 @dataclass(frozen=True)
 class StripPlan:
     strip: int
+    lanes: int
 
     def __str__(self) -> str:
-        return f"int8-depthwise strip={self.strip}"
+        return f"int8-depthwise strip={self.strip} lanes={self.lanes}"
 
 
 def strip_plans(shape: ConvShape, cpu: CpuSpec) -> Iterator[StripPlan]:
     """The rule's plan, and then its neighbours. Some may be equal."""
+    # NEON is slow to shuffle less than a register of bytes, and has the registers for their sums.
+    is_roomy = cpu.vector_registers >= 32 and shape.channels >= 16
+    lanes, width = 16 if is_roomy else cpu.lanes, shape.hinted.columns.outputs
     # Beside the sums, the registers hold a row of the filter, and a word as it is put together.
-    widest, width = (
-        max(cpu.vector_registers - shape.columns.taps - 5, 4),
-        shape.hinted.columns.outputs,
-    )
+    widest = max((cpu.vector_registers - 5) * cpu.lanes // lanes - shape.columns.taps, 4)
     for most in (14, 8, 4):
-        yield StripPlan(ceil_div(width, ceil_div(width, min(most, widest))))
+        yield StripPlan(ceil_div(width, ceil_div(width, min(most, widest))), lanes)
 
 
 def depthwise_kernel(task: ConvTask, plan: StripPlan, cpu: CpuSpec) -> Kernel:
-    kernel = _DepthwiseKernel(task, plan.strip, cpu)
+    kernel = _DepthwiseKernel(task, plan, cpu)
     function = conv_function(task, kernel.weight_count, kernel.emit)
     return Kernel("int8_depthwise", function, kernel.pack)
 
 
 class _DepthwiseKernel:
-    def __init__(self, task: ConvTask, strip: int, cpu: CpuSpec) -> None:
-        self._task, self._shape, self._strip = task, task.shape, strip
-        self._instruction, self._vectors = instruction_for(task.types, cpu), Vectors(cpu.lanes)
+    def __init__(self, task: ConvTask, plan: StripPlan, cpu: CpuSpec) -> None:
+        self._task, self._shape, self._strip = task, task.shape, plan.strip
+        lanes = plan.lanes
+        self._instruction, self._vectors = instruction_for(task.types, cpu), Vectors(lanes)
         self._depth = self._instruction.depth
         self._recoding = Recoding(task, self._instruction.left_bytes)
-        self._channels = ChannelVectors(task.shape.channels, cpu.lanes)
+        self._channels = ChannelVectors(task.shape.channels, lanes)
         # The epilogue takes two registers at a time, where the channels allow it.
-        self._across = 2 if cpu.lanes < 16 and task.shape.channels % (2 * cpu.lanes) == 0 else 1
+        self._across = 2 if lanes < 16 and task.shape.channels % (2 * lanes) == 0 else 1
+        self._pixels_together = REGISTERS_TOGETHER * cpu.lanes // (self._across * lanes)
         self._bands = ceil_div(task.shape.rows.taps, self._depth)
-        self._step_bytes = self._depth * cpu.lanes
+        self._step_bytes = self._depth * lanes
         steps = self._bands * task.shape.columns.taps
-        self._panel_bytes = WORD_BYTES * cpu.lanes + steps * self._step_bytes
+        self._panel_bytes = WORD_BYTES * lanes + steps * self._step_bytes
         self.weight_count = self._channels.count * self._panel_bytes
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
@@ -110,7 +113,7 @@ class _DepthwiseKernel:
                     lambda i: wide.load(sums, i * wide.lanes),
                     lambda i: writer.pixel(image, y, first + i),
                     let(self._channels.start(group * across)),
-                    REGISTERS_TOGETHER // across,
+                    self._pixels_together,
                 )
 
     def _strip_sums(self, image: Expr, y: Expr, x: Expr, vector: Expr) -> list[Expr]:
@@ -196,7 +199,8 @@ class _DepthwiseKernel:
         lines = [T.bind(self._line(at)) for at in places]
         if len(lines) == 1:
             return tirx.Cast(dtype, self._recoding(lines[0]))
-        order = [i // depth + min(i % depth, len(lines) - 1) * lanes for i in range(depth * lanes)]
+        lines += lines[-1:] * (depth - len(lines))
+        order = [i // depth + i % depth * lanes for i in range(depth * lanes)]
         mixed = self._recoding(tirx.Shuffle(lines, order))
         return widened_words(mixed) if depth == 2 else tirx.reinterpret(dtype, mixed)
 

@@ -33,6 +33,8 @@ DYNAMIC_PIXELS = 24
 # Centering a row pays from this many filters and this depth on. Steps of two words meet more values
 # that must be split, and pay only in large layers.
 MIN_CENTERED = {1: (64, 32), 2: (256, 256)}
+# Winograd's weights take memory, so its estimate must be under this share of the direct kernel's.
+WINOGRAD_MARGIN = 0.85
 
 
 @dataclass(frozen=True)
@@ -160,12 +162,10 @@ def _ranked_tiles(
         return (tile.rows + words) * tile.vectors + words + 2 <= cpu.vector_registers
 
     def cost(tile: RegisterTile, rows: int) -> float:
-        covered = _panel_count(shape, cpu, tile) * tile.vectors
-        # Without a dot product, the loads have only the slots that its several operations leave.
-        loads = 0 if instruction.left_bytes else 0.4 * (tile.rows + tile.vectors)
-        return tile.cost(instruction, rows, covered) + loads * ceil_div(rows, tile.rows) * (
-            covered // tile.vectors
-        )
+        panels = _panel_count(shape, cpu, tile)
+        # A low tile reads its weights faster than the second level of cache gives them.
+        loads = 0.4 * (tile.rows + tile.vectors) * ceil_div(rows, tile.rows) * panels
+        return tile.cost(instruction, rows, panels * tile.vectors) + loads
 
     vectors = min(ceil_div(shape.group_filters, cpu.lanes), MAX_VECTORS)
     tiles = [RegisterTile(r + 1, v + 1) for r in range(MAX_ROWS) for v in range(vectors)]
@@ -255,11 +255,11 @@ def _estimated_cycles(task: ConvTask, cpu: CpuSpec, outputs: int) -> float:
     weight_vectors = shape.channels * ceil_div(shape.filters, cpu.lanes)
     # Cycles for a vector of products of bytes, and of 16-bit integers.
     of_bytes, of_halves = (1 / 8, 1 / 4) if has_dot_product else (1 / 4, 3 / 8)
-    if cpu.machine == "aarch64":
-        of_bytes, of_halves = of_bytes if has_dot_product else 1, 1
+    if not pair_products_for(cpu):  # NEON multiplies only one 16-bit integer in each lane.
+        of_bytes, of_halves = of_bytes if has_dot_product else 1 / 2, 1 / 2
     # About four bytes of weights a cycle come from memory.
     if outputs == 0:
-        return 9 * weight_vectors * max(shape.pixels * of_bytes, cpu.lanes / 4)
+        return WINOGRAD_MARGIN * 9 * weight_vectors * max(shape.pixels * of_bytes, cpu.lanes / 4)
     squares = _square_count(shape, outputs)
     transformed = ceil_div(shape.channels, cpu.lanes) + ceil_div(shape.filters, cpu.lanes)
     multiplying = weight_vectors * max(squares * of_halves, cpu.lanes / 2)

@@ -1,0 +1,122 @@
+"""The int8 kernels give exact sums, with every instruction and for any bytes."""
+
+import dataclasses
+import platform
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import tvm_ffi
+
+from pipeline.target_names import resolve_target
+from targets.cpu import instructions
+from targets.cpu.candidates import candidates
+from targets.cpu.kernels.int8 import panel_jobs
+from targets.cpu.kernels.int8.winograd_transforms import MAX_CHANNELS
+from targets.cpu.spec import CPU_LEVELS
+from tests.support.int8_layers import Layer, run_kernel, write_library
+
+# With sizes that no tile, word or vector divides.
+PICTURE = Layer(3, 20, (13, 11), taps=5, stride=2, pad=2, zero=114, is_planar=True)
+MATMUL = Layer(264, 300, (11,), dtype="int8", zero=-3, batch=3, is_dynamic=True)
+STRIDED = Layer(36, 70, (9, 7), stride=2, zero=200)
+GROUPED = Layer(10, 2, (3, 4, 5), taps=2, dilation=2, pad=1, groups=2, dtype="int8", zero=5)
+DEPTHWISE = Layer(19, 19, (6, 31), taps=3, pad=1, groups=19, zero=7)
+FEW_CHANNELS = Layer(5, 5, (9, 10), taps=5, stride=2, pad=2, groups=5, dtype="int8", zero=-128)
+SQUARES = Layer(18, 40, (13, 10), taps=3, pad=1, zero=255, batch=2, is_dynamic=True)
+
+
+def kernel_for(layer, cpu, words=""):
+    """The first candidate with these words in its name."""
+    return next(c for c in candidates(layer.task(), cpu, True) if words in c.name).build()
+
+
+def assert_exact(cases, cpu, folder):
+    kernels = [kernel_for(layer, cpu, words) for layer, words in cases]
+    write_library(kernels, cpu, path := folder / "library.so")
+    library, random = tvm_ffi.load_module(path), np.random.default_rng(0)
+    for number, ((layer, words), kernel) in enumerate(zip(cases, kernels, strict=True)):
+        for source, weights in layer.samples(random):
+            sums = run_kernel(library, number, kernel, layer, source, weights)
+            np.testing.assert_array_equal(sums, layer.sums(source, weights), f"{layer} {words}")
+
+
+def here_with_tiles_of(level):
+    """This processor's instructions, and that level's vectors. LLVM splits or joins them."""
+    local = resolve_target("cpu")
+    plain = CPU_LEVELS[local.base_level]
+    lanes = CPU_LEVELS[level].lanes
+    narrow = [each for each in CPU_LEVELS.values() if each.machine == plain.machine]
+    runs = next(e for e in narrow if "+" not in e.name and e.lanes <= min(lanes, plain.lanes))
+    return dataclasses.replace(
+        CPU_LEVELS[level], name=runs.name, machine=runs.machine, features=runs.features
+    )
+
+
+def test_this_processor_s_kernels_are_exact(tmp_path, monkeypatch):
+    monkeypatch.setattr(panel_jobs, "BAND_BYTES", 1)
+    deepest = Layer(MAX_CHANNELS - 1, 8, (5, 6), taps=3, dtype="int8", zero=-128)
+    many_rows = dataclasses.replace(MATMUL, batch=25)
+    layers = PICTURE, many_rows, STRIDED, GROUPED, DEPTHWISE, FEW_CHANNELS
+    cases = [*((each, "") for each in layers), (SQUARES, "F2"), (SQUARES, "F4"), (deepest, "F4")]
+    assert_exact(cases, resolve_target("cpu"), tmp_path)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has pmaddubsw")
+@pytest.mark.parametrize("level", ["x86-64-v2", "x86-64-v4"])
+def test_no_sum_saturates_without_a_dot_product(tmp_path, level):
+    cases = [(PICTURE, "centered=1"), (MATMUL, "centered=2"), (DEPTHWISE, "")]
+    assert_exact(cases, here_with_tiles_of(level), tmp_path)
+
+
+@pytest.mark.parametrize("level", ["x86-64-v4+vnni", "armv8-a+dotprod"])
+def test_kernels_with_a_dot_product_are_exact(tmp_path, monkeypatch, level):
+    """The level's own rows of the table, with only the instruction spelt in plain arithmetic."""
+
+    def spelt_out(row):
+        right = row.operand.dtype
+        multiply_add = instructions.dot_product_by_lanes(row.left_bytes or right, right)
+        return dataclasses.replace(row, features=frozenset(), multiply_add=multiply_add)
+
+    features = CPU_LEVELS[level].features
+    rows = [r for r in instructions.INSTRUCTIONS if r.depth > 1 and r.features.issubset(features)]
+    monkeypatch.setattr(instructions, "INSTRUCTIONS", [*map(spelt_out, rows)])
+    narrow = dataclasses.replace(DEPTHWISE, sizes=(4, 5))
+    cases = [(each, "") for each in (PICTURE, MATMUL, GROUPED, narrow)]
+    assert_exact(cases, here_with_tiles_of(level), tmp_path)
+
+
+def innermost_loops(code):
+    lines = re.findall(r"^ +([0-9a-f]+):\t(.*)", code, re.MULTILINE)
+    body = {}
+    for address, instruction in lines:
+        body[address] = instruction
+        if jump := re.match(r"j\w+ +([0-9a-f]+)", instruction):
+            if jump[1] in body:
+                yield "\n".join([*body.values()][[*body].index(jump[1]) :])
+            body = {}
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("objdump"), reason="reads x86-64 code"
+)
+@pytest.mark.parametrize(
+    ("level", "product", "sums"),
+    [("x86-64-v4+vnni", r"^vpdp\w+ %zmm", 24), ("x86-64-v3+vnni", r"^\{vex\} vpdp\w+ %ymm", 12)],
+)
+def test_vnni_s_inner_loops_keep_their_sums_in_registers(tmp_path, level, product, sums):
+    cpu = CPU_LEVELS[level]
+    layers = Layer(256, 256, (600,)), Layer(64, 64, (56, 56), taps=3, pad=1), DEPTHWISE
+    write_library([kernel_for(each, cpu) for each in layers], cpu, path := tmp_path / "library.so")
+    command = ["objdump", "-d", "--no-show-raw-insn", path]
+    code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    loops = [loop for loop in innermost_loops(code) if "vpdp" in loop]
+    assert {name for loop in loops for name in re.findall(r"vpdp\w+", loop)} == {
+        "vpdpbusd",
+        "vpdpwssd",
+    }
+    for loop in loops:
+        assert len(re.findall(product, loop, re.MULTILINE)) == sums
+        assert not re.search("%rsp|vpaddd|vmovdqa", loop)
