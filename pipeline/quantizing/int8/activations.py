@@ -7,6 +7,7 @@ noise in the layers' results is known for each choice, and the least wins.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from pipeline.quantizing.graphs.qdq import Activation
 from pipeline.quantizing.int8.statistics import Statistics
 
 # How much of the unevenness moves.
-_STRENGTHS = (0.25, 0.5, 0.75)
+_STRENGTHS = (0.15, 0.3, 0.5, 0.7)
 # A channel that the samples left nearly idle is taken to reach this share of the largest.
 _LEAST_REACH = 1 / 64
 # Other inputs wake other channels, and a fixed scale clips them. So each keeps room for this many
@@ -28,7 +29,8 @@ _HEADROOM, _LEAST_ROOM = 3, 1 / 4
 _SMOOTHING_PRICE, _FIXED_SMOOTHING_PRICE, _PER_ROW_PRICE = 1.1, 2.5, 1.5
 # After a GELU or a ReLU few steps need be negative.
 _ZEROS_OF_ROWS = (128, 64, 32, 16, 8, 4)
-_FILTERS_SEEN = 256
+# One filter can decide, so all are looked at, unless they are a whole vocabulary.
+_FILTERS_SEEN = 8192
 _ALL_ZEROS = Activation(None, 1.0, 0)
 
 
@@ -50,7 +52,7 @@ class _Reader:
         weights = np.abs(grouped[:, :: -(-filters // _FILTERS_SEEN)].astype(np.float32))
         energies = np.square(weights, dtype=np.float64).sum((1, 3)).ravel()
         power = float(energies @ statistics.mean_squares) or 1.0
-        return _Reader(weights.max(3) / np.sqrt(power), energies / power, weights.shape[3])
+        return _Reader(weights.max(3) / math.sqrt(power), energies / power, weights.shape[3])
 
     @property
     def reaches(self) -> np.ndarray:
@@ -61,7 +63,7 @@ class _Reader:
     def noise(self, factors: np.ndarray, mean_squares: np.ndarray) -> float:
         """What rounding the weights adds."""
         by_group = factors.reshape(len(self.peaks), 1, -1)
-        steps = (self.peaks * by_group).max(2) / 127
+        steps = (self.peaks * by_group.astype(np.float32)).max(2) / 127
         inputs = (mean_squares.reshape(by_group.shape) / by_group**2).sum(2) * self.window
         return float((steps**2 * inputs).sum()) / 12
 
@@ -79,21 +81,26 @@ def choose_activation(layers: Sequence[Layer], statistics: Statistics) -> Activa
             factors = size**strength / weights ** (1 - strength)
             yield (factors / factors.max()).astype(np.float32)
 
-    def cost(activation: Activation) -> float:
-        smoothing, is_fixed = activation.smoothing, activation.scale is not None
+    def costed(*alike: Activation) -> Iterator[tuple[float, Activation]]:
+        """They differ only in their zero points."""
+        smoothing, is_fixed = alike[0].smoothing, alike[0].scale is not None
         factors = np.ones(len(reach)) if smoothing is None else smoothing.astype(np.float64)
-        noise = float((_noise(activation, statistics, factors) * energies * factors**2).sum())
-        noise += sum(reader.noise(factors, statistics.mean_squares) for reader in readers)
-        price = _FIXED_SMOOTHING_PRICE if is_fixed else _SMOOTHING_PRICE
-        return noise * (1 if smoothing is None else price) * (1 if is_fixed else _PER_ROW_PRICE)
+        price = 1 if smoothing is None else _FIXED_SMOOTHING_PRICE if is_fixed else _SMOOTHING_PRICE
+        price *= 1 if is_fixed else _PER_ROW_PRICE
+        of_weights = sum(reader.noise(factors, statistics.mean_squares) for reader in readers)
+        for each in alike:
+            noise = float(_noise(each, statistics, factors) @ (energies * factors**2))
+            yield price * (noise + of_weights), each
 
-    options = [_with_fixed_scale(statistics, each) for each in smoothings(_with_room(reach))]
+    options: list[tuple[float, Activation]] = []
+    for smoothing in smoothings(_with_room(reach)):
+        options += costed(_with_fixed_scale(statistics, smoothing))
     if len(statistics.rows):
         is_lopsided = -4 * statistics.lows.min() < statistics.highs.max()
         zeros = _ZEROS_OF_ROWS if is_lopsided else _ZEROS_OF_ROWS[:1]
         for smoothing in smoothings(reach, np.sqrt(statistics.mean_squares)):
-            options += [Activation(smoothing, None, zero) for zero in zeros]
-    return min(options, key=cost)
+            options += costed(*(Activation(smoothing, None, zero) for zero in zeros))
+    return min(options, key=lambda option: option[0])[1]
 
 
 def _evened(sizes: np.ndarray) -> np.ndarray:
