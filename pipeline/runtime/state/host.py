@@ -31,6 +31,11 @@ class HostTensor:
         self._bytes = np.frombuffer(self._memory, np.uint8, size)
         self.shape, self.array = shape, self._bytes.view(dtype).reshape(shape)
 
+    def __del__(self) -> None:
+        """A virtual machine holds on to its last results, and so to this mapping."""
+        if hasattr(self, "array"):
+            self.clear()
+
     def read(self) -> np.ndarray:
         return self.array.copy()
 

@@ -81,6 +81,9 @@ def test_version_2_is_written_with_every_key_of_version_1(cpu_artifact, tmp_path
     assert set(manifest) == {
         *VERSION_1,
         "draws",
+        "entries",
+        "states",
+        "updates",
         "ignored_inputs",
         "independent_rows",
         "metadata",

@@ -170,6 +170,10 @@ def test_a_cache_is_written_in_place_and_its_unused_capacity_takes_no_memory():
     assert resident_bytes() - before < 32 << 20
     state.reset()
     assert not state(x, [2]).any()
+    state(np.broadcast_to(x, (1, 4, 2**16, 64)), [0])
+    filled = resident_bytes()
+    del state
+    assert filled - resident_bytes() > 48 << 20
 
 
 def test_entry_points_share_one_copy_of_the_weights_and_one_pool(decoder):
