@@ -1,5 +1,6 @@
 """Make the probe with which a build that no GPU has verified checks itself on the first one."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -19,7 +20,8 @@ from pipeline.runtime.model import with_random_state
 from pipeline.verification.concluding import Sample
 from pipeline.verification.judging.choices import find_choices, is_step
 from pipeline.verification.judging.comparison import scale_of
-from pipeline.verification.judging.rounding import is_quantized
+from pipeline.verification.judging.perturbation import Nudged
+from pipeline.verification.judging.rounding import is_quantized, nudged_rounding
 from pipeline.verification.options import CheckOptions
 from pipeline.verification.oracle.reference import Reference, ReferenceFailure
 from pipeline.workers.emulation import EmulatedExecutor
@@ -32,6 +34,9 @@ _MOST_ELEMENTS_READ = 1 << 20
 _MARGIN = 2
 # One step of a quantized tensor, and what later layers make of it.
 _QUANTIZED_FRACTION = 0.05
+# Half of a quantized output's elements must agree to this share of their spread, unless right
+# results typically differ by over a quarter of that, or its own steps are as large.
+_SPREAD_SHARE, _TYPICAL_MARGIN, _STEP_MARGIN = 0.5, 4, 1.5
 # After these, one near tie moves every later element.
 _REORDERING = ("NonMaxSuppression", "NonZero", "TopK", "Unique", "Compress")
 
@@ -76,6 +81,13 @@ def with_probe(
 
     jumping, reordered = _after_choices(graph.model)
     is_stepped = is_quantized(graph.model)
+    # What other right implementations give for a quantized model, on the probe's own inputs.
+    others: list[Sequence[np.ndarray]] = []
+    if is_stepped:
+        nudged = Nudged(graph, definitions, nudged_rounding(graph.model))
+        with contextlib.suppress(ReferenceFailure):
+            others = [nudged.run(dict(zip(names, arrays, strict=False)), x) for x in (1, -1)]
+        others += [] if ours is None else [ours]
     judged = [
         (position, compared)
         for position, compared in enumerate(sample.outputs)
@@ -84,7 +96,7 @@ def with_probe(
         and expected[position].size
         and expected[position].dtype.kind in "biuf"
         # A note tells of an allowance that was made for those very inputs.
-        and not (ours is None and compared.note and compared.name not in jumping)
+        and not (ours is None and not others and compared.note and compared.name not in jumping)
     ][:_MOST_OUTPUTS]
     outputs = []
     for position, compared in judged:
@@ -92,6 +104,9 @@ def with_probe(
         output = _summary(
             position, right, compared, most_sums, compared.name in jumping, is_stepped
         )
+        if others:
+            limit = _limit_for_steps(output.limit, right, [x[position] for x in others], compared)
+            output = dataclasses.replace(output, limit=limit)
         if ours is None:  # A few of the untried inputs may lie where a function is ill-conditioned.
             output = dataclasses.replace(output, misses=max(output.misses, output.count // 500))
         sums = output.sums_of(right)
@@ -150,6 +165,25 @@ def _summary(
     limit = tolerance * min(terms, 3 * math.sqrt(terms))
     misses = math.ceil(count / 2) if is_lenient else 0
     return ProbeOutput(position, right.shape, step, 4 * scale or 1.0, count, limit, misses)
+
+
+def _limit_for_steps(
+    widest: float, right: np.ndarray, others: Sequence[np.ndarray], compared: OutputComparison
+) -> float:
+    """The limit that half of a quantized output's elements must keep. The `others` are right too.
+
+    A share of the scale alone would pass values in any order, since most logits lie close together.
+    """
+    finite = np.isfinite(right)
+    if not finite.any() or any(each.shape != right.shape for each in others):
+        return widest
+    values = right[finite].astype(np.float64)
+    spread = np.median(np.abs(values - np.median(values)))
+    step = np.diff(np.unique(values)).min(initial=math.inf)
+    rounding = _MARGIN * (compared.rtol or 0) * scale_of(values)
+    telling = max(_SPREAD_SHARE * spread, _STEP_MARGIN * step, rounding)
+    typical = max(np.median(np.nan_to_num(np.abs(each[finite] - values))) for each in others)
+    return float(max(min(widest, telling), _TYPICAL_MARGIN * typical))
 
 
 def _after_choices(model: onnx.ModelProto) -> tuple[set[str], set[str]]:

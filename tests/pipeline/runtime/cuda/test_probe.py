@@ -17,7 +17,7 @@ from targets.cuda.emulator.driver_calls import take_calls
 from targets.link.toolchain import run_tool
 from tests.support.cuda.emulated import faulty_emulator, in_new_process, on_emulator
 from tests.support.devices import CUDA, needs_gpu
-from tests.support.models import parse_model, random_inputs
+from tests.support.models import parse_model, random_inputs, run_onnxruntime
 
 # Its input is too large to store, and its output too large for a checksum to each element.
 LARGE = parse_model("g (float[700,40] x) => (y) { y = MatMul(x, w) }", w=(40, 40))
@@ -53,6 +53,23 @@ def test_outputs_that_a_near_tie_may_change_are_judged_leniently_or_not_at_all()
     graph = parse_model("""g (float[9,8] x) => (y, best, top, order) <int64[1] k = {3}>
         { y = Exp(x)  best = ArgMax <axis = 1> (y)  top, order = TopK(y, k) }""")
     assert [(each.position, each.misses) for each in probe_of(graph).outputs] == [(0, 0), (1, 5)]
+
+
+def test_a_quantized_model_s_probe_allows_steps_but_not_misplaced_values():
+    """As with logits, the values lie close together, and far from zero."""
+    graph = parse_model(
+        """g (float[8,64] x) => (y) {
+            q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  w = DequantizeLinear(v, small)
+            p = MatMul(d, w)  y = Add(p, far) }""",
+        s=np.float32(0.03), z=np.uint8(128), small=np.float32(0.002), far=np.float32(40),
+        v=np.random.default_rng(0).integers(-64, 64, (64, 50), np.int8),
+    )  # fmt: skip
+    artifact = artifact_of(pipeline.compile(graph, target=CUDA, device="emulator"))
+    (given,), (output,) = artifact.manifest.probe.inputs, artifact.manifest.probe.outputs
+    right = np.frombuffer(artifact.probe_data, "d", output.count, output.offset)
+    y = run_onnxruntime(graph, {"x": given.made_from(artifact.probe_data) + np.float32(0.003)})["y"]
+    assert output.fault_in(y, right) is None
+    assert output.fault_in(np.roll(y, 1), right)
 
 
 def first_calls(_progress, path, cache):
