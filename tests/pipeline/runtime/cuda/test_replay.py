@@ -378,6 +378,7 @@ def _kind(declaration):
         (r"char \*\*", "LP_c_char_p"),
         (r"\*\*|CU\w+ \*", "LP_c_void_p"),
         (r"size_t|unsigned long long", "c_ulong"),
+        (r"unsigned char", "c_ubyte"),
         (r"Mode|CUdevice_v1|CUresult", "c_int"),
         (r"\*|CU", "c_void_p"),
         (r"unsigned int", "c_uint"),
