@@ -12,4 +12,4 @@ def test_the_second_turn_of_a_chat_comes_partly_from_the_cache(tmp_path, monkeyp
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nMore\n\n"))
     runpy.run_path(str(ROOT / "examples/chat.py"))
     counts = re.findall(r"\((\d+) of (\d+) tokens came", capsys.readouterr().out)
-    assert counts == [("0", "20"), ("219", "243")]
+    assert counts == [("0", "20"), ("211", "243")]

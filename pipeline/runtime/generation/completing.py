@@ -68,7 +68,7 @@ class Completer:
         # An encoder's states have the length of its input, so they serve no other prompt.
         own = Rows(self._decoder) if self._has_encoder else None
         with contextlib.nullcontext(own) if own else self._caches.borrowed(tokens) as rows:
-            cached = rows.shared_length(tokens)
+            cached = rows.reusable_length(tokens)
             (start,) = self._decoder_prompts(rows, [tokens])
             draft = yield from self._written(rows, start, options, row)
         return draft.answer(len(tokens), cached)

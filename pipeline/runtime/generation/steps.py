@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from pipeline.runtime.state.state import State
 
 # A prompt is read in chunks, which bound the memory of its activations.
 _CHUNK_TOKENS = 256
+# Kernels for a few tokens add in another order, and a quantized model magnifies the difference. So
+# a chunk is no shorter than this, and an answer then does not depend on what was in the cache.
+_LEAST_CHUNK_TOKENS = 32
 _LEAST_CAPACITY = 512
 _MOST_IDLE_CACHES = 4
 
@@ -75,11 +79,9 @@ class Rows:
         """The logits after each prompt. A single row reads only what its cache does not hold."""
         if len(prompts) > 1:
             return self._start_batch(prompts)
-        (prompt,), kept = prompts, self.shared_length(prompts[0])
-        # Reading the last token again could round otherwise, and so change a seeded answer.
-        if not (self._last_prompt and self._last_prompt[0] == kept == len(prompt)):
-            logits = self._read(np.array([prompt], np.int64), min(kept, len(prompt) - 1))
-            self._last_prompt = len(prompt), logits
+        (prompt,), kept = prompts, self.reusable_length(prompts[0])
+        if kept < len(prompt) or self._last_prompt is None:
+            self._last_prompt = len(prompt), self._read(np.array([prompt], np.int64), kept)
         self.tokens = [[*prompt]]
         return self._last_prompt[1].copy()
 
@@ -98,11 +100,19 @@ class Rows:
         self._state.select(rows, axis="batch")
         self.tokens = [self.tokens[row] for row in rows]
 
-    def shared_length(self, prompt: Sequence[int]) -> int:
-        """How many of the prompt's first tokens the first row holds already."""
+    def reusable_length(self, prompt: Sequence[int]) -> int:
+        """How many of the prompt's first tokens the first row need not read again."""
         pairs = zip(self.tokens[0], prompt, strict=False)
         differences = (at for at, (held, token) in enumerate(pairs) if held != token)
-        return next(differences, min(len(self.tokens[0]), len(prompt)))
+        shared = next(differences, min(len(self.tokens[0]), len(prompt)))
+        last_length = self._last_prompt[0] if self._last_prompt else 0
+        if shared == last_length == len(prompt):
+            return shared
+        shared = min(shared, len(prompt) - _LEAST_CHUNK_TOKENS)
+        # The last answer was read one token at a time, so only a long one is worth keeping.
+        if shared < last_length + _LEAST_CHUNK_TOKENS:
+            shared = min(shared, last_length)
+        return shared if shared >= _LEAST_CHUNK_TOKENS else 0
 
     def _start_batch(self, prompts: Sequence[Sequence[int]]) -> np.ndarray:
         """Only a chunk's last token has logits, so each prompt's last is read in a step.
@@ -116,9 +126,10 @@ class Rows:
     def _read(self, ids: np.ndarray, start: int) -> np.ndarray:
         rows, length = ids.shape
         self._make_room(length)
-        logits, size = np.empty(0), max(1, _CHUNK_TOKENS // rows)
-        for at in range(start, length, size):
-            chunk = ids[:, at : at + size]
+        logits, size = np.empty(0), max(_LEAST_CHUNK_TOKENS, _CHUNK_TOKENS // rows)
+        cuts = range(start + size, length - _LEAST_CHUNK_TOKENS + 1, size)
+        for at, end in itertools.pairwise([start, *cuts, length] if length else []):
+            chunk = ids[:, at:end]
             entry = self._prompt_entry if chunk.shape[1] > 1 else self._step_entry
             logits = self._run(entry, chunk, [at] * rows)
         return logits
@@ -150,7 +161,7 @@ class IdleCaches:
         """One that a failure or an interrupt may have left half written is not kept."""
         with self._lock:
             idle, self._idle = self._idle, []
-            if rows := max(idle, key=lambda each: each.shared_length(prompt), default=None):
+            if rows := max(idle, key=lambda each: each.reusable_length(prompt), default=None):
                 idle.remove(rows)
             self._idle += idle
         rows = rows or Rows(self._decoder)

@@ -47,22 +47,17 @@ def test_a_batch_of_different_lengths_and_ends_gives_each_prompt_s_own_answer():
         assert answer.stop_reason == ("end" if answer.tokens[-1] in ends else "length")
 
 
-def test_a_next_turn_reads_only_what_differs_from_the_cache():
-    model, first = chat_model(), prompt_of(40)
-    second = first + model.generate(first, max_new_tokens=6).tokens + prompt_of(5, 1)
-    for prompt, cached in (
-        (second, 45),
-        (second, 51),
-        (first[:30], 30),
-        ([*first[:9], 258], 9),
-        (first, 9),
-    ):
+def test_a_next_turn_reads_only_what_differs_from_the_cache_or_a_least_chunk():
+    model, first = chat_model(), prompt_of(80)
+    second = first + model.generate(first, max_new_tokens=40).tokens + prompt_of(35, 1)
+    other = first[:40] + prompt_of(50, 2)
+    for prompt, cached in ((second, 119), (second, 155), (first, 48), (other, 40), (first[:50], 0)):
         answer = model.generate(prompt, max_new_tokens=4)
         assert (answer.tokens, answer.cached_tokens) == (greedy(prompt, 4), cached)
 
 
 def test_threads_and_streams_that_are_interleaved_or_abandoned_keep_their_own_caches():
-    model, prompts = chat_model(), [prompt_of(10) + prompt_of(4, seed) for seed in range(8)]
+    model, prompts = chat_model(), [prompt_of(70) + prompt_of(4, seed) for seed in range(8)]
     wanted = [greedy(prompt, 12) for prompt in prompts]
     streams = [model.stream(prompt, max_new_tokens=12) for prompt in prompts[:3]]
     for stream in streams:
