@@ -13,5 +13,5 @@ def round_up(a: Any, multiple: int) -> Any:
 
 
 def largest_divisor(number: int, most: int) -> int:
-    """The largest that is at most `most`."""
-    return next(each for each in range(min(number, most), 0, -1) if number % each == 0)
+    """The largest that is at most `most`, or else 1."""
+    return next(each for each in range(max(min(number, most), 1), 0, -1) if number % each == 0)

@@ -1,12 +1,13 @@
 """Attention over a cache, against ONNX's reference. Past each row's length the cache is NaN."""
 
+import numpy as np
 import pytest
 
 import pipeline
 from pipeline.errors import PipelineError
 from tests.support.devices import target_for
 from tests.support.kernels import assert_own_kernels, kinds
-from tests.support.models import assert_close
+from tests.support.models import assert_close, parse_model, random_inputs, run_onnxruntime
 from tests.support.networks.caches import cached_attention, poisoned_case
 
 # Each row's length, the queries and the capacity: steps, prompts, and rows with no key to see.
@@ -51,7 +52,7 @@ def test_group_query_attention_with_every_option(check):
     """Packed inputs, a partial rotary embedding, a bias and sinks, over a buffer with room left."""
     prompt = {"x": (2, 21, 256), "last": [20, 20], "total": 21, "bias": (1, 4, 21, 21)}
     step = {"x": (2, 1, 256), "last": [77, 3], "total": 78, "bias": (1, 4, 1, 78)}
-    check(
+    model = check(
         """g (float[2,t,256] x, float[2,2,80,32] past, int32[2] last, int32 total,
               float[1,4,t,n] bias) => (y) {
             y, keys, values = com.microsoft.GroupQueryAttention
@@ -63,3 +64,17 @@ def test_group_query_attention_with_every_option(check):
         sin=(80, 8),
         sinks=(4,),
     )
+    inputs = {"x": np.ones((2, 1, 256), "f"), "past": np.ones((2, 2, 80, 32), "f")}
+    inputs |= {"last": np.int32([9, 3]), "total": np.array(10, np.int32)}
+    with pytest.raises(PipelineError, match="attention_bias is shorter"):
+        model.run(inputs | {"bias": np.ones((1, 4, 1, 9), "f")})
+
+
+def test_a_mask_of_one_column_is_broadcast_over_a_past_in_opset_23():
+    text = """g (float[1,1,2,4] q, float[1,1,n,4] past, float[2,{}] mask) => (y) {{
+        y, keys, values = Attention(q, q, q, mask, past, past) }}"""
+    model = pipeline.compile(parse_model(text.format(1), 23), target="cpu", verify=False)
+    inputs = random_inputs(model.inputs)
+    repeated = inputs | {"mask": inputs["mask"].repeat(5, axis=1)}
+    expected = run_onnxruntime(parse_model(text.format(5), 23), repeated)
+    assert_close(model.run(inputs), expected, 2e-5)

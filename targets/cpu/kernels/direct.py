@@ -24,7 +24,7 @@ from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvTask
 from targets.ir.dtypes import BF16, FP32, stored_as
 from targets.ir.expressions import Buffer, Expr, in_kernel
-from targets.ir.rounding import ceil_div
+from targets.ir.rounding import ceil_div, largest_divisor
 from targets.ir.views import CHANNEL, COLUMN, PLANE, ROW, Placement
 from targets.tir.evaluation import as_index
 from targets.tir.kernels import Kernel
@@ -162,10 +162,6 @@ class _Depth:
     pieces: int
 
 
-def _largest_divisor(number: int, most: int) -> int:
-    return next(n for n in range(max(1, min(number, most)), 0, -1) if number % n == 0)
-
-
 class _DirectKernel:
     """It counts in words of 32 bits. In bfloat16, a pair of channels is one channel to it.
 
@@ -209,10 +205,10 @@ class _DirectKernel:
             and self._placement.stride(COLUMN) == shape.channels
         )
         taps = shape.columns.taps if is_dense and shape.columns.taps * shape.channels <= most else 1
-        steps = _largest_divisor(taps * shape.group_channels, most)
+        steps = largest_divisor(taps * shape.group_channels, most)
         steps = steps if 8 * steps >= most else taps * shape.group_channels
         pieces = taps * shape.group_channels // steps
-        runs = _largest_divisor(total := shape.taps // taps * pieces, most // steps)
+        runs = largest_divisor(total := shape.taps // taps * pieces, most // steps)
         return _Depth(total // runs, runs, steps, taps, pieces)
 
     def emit(self, buffers: ConvBuffers) -> None:

@@ -76,6 +76,14 @@ def _present(past: Tensor | None, new: Tensor, starts: Tensor, total_length: Ten
     return compute(builder, "append", replaced(new.shape, 2, capacity), element, new.dtype)
 
 
+def _require_covered(lengths: Tensor, size: Size) -> None:
+    builder, complaint = lengths.builder, "its attention_bias is shorter than a row's keys"
+    builder.once(
+        ("covered by a bias", lengths, key_of(size)),
+        lambda: require_none(builder, lengths.shape, lambda i: lengths[i] > size, complaint),
+    )
+
+
 def group_query_attention(
     node: Node,
     query: Tensor,
@@ -119,6 +127,7 @@ def group_query_attention(
         for past, new in ((past_key, keys), (past_value, values))
     )
     if attention_bias:  # It may cover more than the cache holds.
+        _require_covered(places.lengths, attention_bias.shape[-1])
         covered = smaller(attention_bias.shape[-1], keys.shape[2])
         attention_bias = narrow(attention_bias, -1, 0, covered)
     sinks = head_sink and cast(head_sink, dtype)

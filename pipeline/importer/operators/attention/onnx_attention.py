@@ -7,7 +7,7 @@ from pipeline.importer.operators.attention.cached import Cache, attend, window_l
 from pipeline.importer.operators.attention.heads import merge_heads, split_heads
 from pipeline.importer.tensors.elementwise import cast, narrowed, widened
 from pipeline.importer.tensors.kernels import require_none
-from pipeline.importer.tensors.layout import concat, full, with_shape
+from pipeline.importer.tensors.layout import broadcast_shape, concat, expand, full, with_shape
 from pipeline.importer.tensors.sizes import key_of
 from pipeline.importer.tensors.tensor import Tensor
 from targets.graph.caches import CachedAttention
@@ -73,6 +73,9 @@ def _attention(
     else:
         lengths = full(builder, [batch], key.shape[2], "int64")
         offsets = full(builder, [batch], past_key.shape[2] if past_key else 0, "int64")
+    if mask and node.opset < _CACHES_FROM:  # A short mask is broadcast. Later it is padded.
+        whole = broadcast_shape(builder, [mask.shape, key.shape[2:3]])
+        mask = expand(mask, whole)
     rule = CachedAttention(
         1 / math.sqrt(queries.static(3, "the size of a head")) if scale is None else scale,
         max(softcap, 0),
