@@ -20,6 +20,7 @@ from pipeline.verification.checking import check_artifact
 from pipeline.verification.concluding import Sample
 from pipeline.verification.entries import check_entries
 from pipeline.verification.generation.checking import check_generation
+from pipeline.verification.generation.probes import with_probes
 from pipeline.verification.host_twin import by_twin, has_same_kernels, needs_twin
 from pipeline.verification.inputs.sampling import Inputs
 from pipeline.verification.options import CheckOptions
@@ -120,6 +121,8 @@ def _checked_by_steps(
         found = check_generation(artifact, prepared.reference, prepared.generation, check, progress)
     except VerificationError as failure:
         return Outcome(artifact, failure=failure)
+    if found.passed and needs_probe(artifact, found):
+        artifact = with_probes(artifact, prepared.reference, check)
     verification = dataclasses.replace(found, export=prepared.export_check)
     manifest = dataclasses.replace(artifact.manifest, verification=verification)
     return Outcome(dataclasses.replace(artifact, manifest=manifest))

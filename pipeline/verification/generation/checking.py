@@ -117,13 +117,16 @@ def _rounds_activations(model: onnx.ModelProto) -> bool:
     )
 
 
+def tolerance_for(model: onnx.ModelProto, precision: str, options: CheckOptions) -> Tolerance:
+    least = _ROUNDED_ACTIVATIONS_FRACTION if _rounds_activations(model) else 0.0
+    return Tolerance(max(default_fraction(model, precision), least), options.atol, options.rtol)
+
+
 def _compared(
     played: Played, expected: Expected, graph: StoredModel, precision: str, options: CheckOptions
 ) -> Verification:
-    fraction = default_fraction(graph.model, precision)
+    tolerance = tolerance_for(graph.model, precision, options)
     is_rounded = _rounds_activations(graph.model)
-    fraction = max(fraction, _ROUNDED_ACTIVATIONS_FRACTION) if is_rounded else fraction
-    tolerance = Tolerance(fraction, options.atol, options.rtol)
     outputs, sizes, reason = [], [], None
     for script, ours, theirs in zip(expected.scripts, played, expected.logits, strict=False):
         for call, found, right in zip(script.calls, ours, theirs, strict=False):

@@ -6,6 +6,10 @@ import pytest
 from onnx import numpy_helper
 
 import pipeline
+from frontends.generation.graphs import value_info
+from frontends.generation.weights import WeightFile
+from frontends.graph.entries import read_entries
+from frontends.graph.naming import rename_values
 from pipeline.data.onnx_metadata import read_processing
 from pipeline.progress import silent
 from pipeline.settings import CheckSettings, SourceSettings
@@ -93,3 +97,28 @@ def test_what_cannot_generate_is_refused_by_name():
         pipeline.compile(plain, task="chat", target="cpu")
     with pytest.raises(pipeline.UsageError, match="--opset does not apply"):
         pipeline.compile(plain, task="generate", opset=18, target="cpu")
+
+
+def test_a_folder_with_a_merged_decoder_and_its_encoder(tmp_path):
+    pytest.importorskip("transformers")
+    from frontends.huggingface.decoders import trace_decoder, trace_encoder
+
+    source, weights = tiny_model("bart", decoder_layers=1), WeightFile(folder := tmp_path / "bart")
+    source.config.save_pretrained(folder)
+    decoder = trace_decoder(source, None, weights)
+    outputs = [value.name for value in decoder.graph.output]
+    branch = onnx.helper.make_graph(decoder.graph.node, "branch", [], decoder.graph.output)
+    rename_values(branch, {name: f"inner/{name}" for name in outputs})
+    branches = {"then_branch": branch, "else_branch": branch}
+    del decoder.graph.node[:]
+    decoder.graph.node.append(
+        onnx.helper.make_node("If", ["use_cache_branch"], outputs, **branches)
+    )
+    decoder.graph.input.append(value_info("use_cache_branch", bool, [1]))
+    onnx.save(decoder, folder / "decoder_model_merged.onnx")
+    with pytest.raises(pipeline.ModelError, match="needs its encoder"):
+        pipeline.export(folder, task="generate")
+    onnx.save(trace_encoder(source, None, weights), folder / "encoder_model.onnx")
+    model = pipeline.export(folder, task="generate")
+    assert [entry.name for entry in read_entries(model)] == ["prompt", "step", "encode"]
+    assert read_processing(model).generation.start_tokens == (1,)
