@@ -16,6 +16,7 @@ from pipeline.quantizing.accuracy import Measurement
 from pipeline.quantizing.decoders.float_run import run_floats
 from pipeline.quantizing.decoders.half_cache import with_half_cache
 from pipeline.quantizing.decoders.samples import measuring_script
+from pipeline.quantizing.decoders.smoothing import SmoothingWriter, smoothing_factors
 from pipeline.quantizing.graphs.constants import Constants
 from pipeline.quantizing.graphs.layers import Layer, find_layers
 from pipeline.quantizing.graphs.packed_weights import Packer, can_pack
@@ -60,6 +61,7 @@ def quantize_decoder(
         for each in layers
         if each.kind == "matmul"
     }
+    factors = smoothing_factors(graph.model.graph, layers, floats.squares)
     parts = _parts([layer for layer in layers if layer.name not in kept])
     rungs = _RUNGS[request.precision == "int8" :]
 
@@ -67,9 +69,9 @@ def quantize_decoder(
         packer = Packer(file, importance=lambda layer: squares.get(layer.weights_key))
 
         def written(choice: Mapping[Part, str]) -> StoredModel:
-            write = GraphWriter(graph.model)
+            smoothing = SmoothingWriter(write := GraphWriter(graph.model), packer, factors)
             replacements = {
-                layer.result: functools.partial(packer.write, write, layer, _BITS[kind])
+                layer.result: functools.partial(smoothing.layer, layer, _BITS[kind])
                 for part, kind in choice.items()
                 for layer in part
                 if kind in _BITS

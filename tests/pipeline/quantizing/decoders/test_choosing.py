@@ -18,8 +18,8 @@ def quantized(tmp_path_factory):
     source, settings = tiny_model("bart", decoder_layers=1), SourceSettings(task="generate")
     graph = prepare_source(source, tmp_path_factory.mktemp("bart"), None, silent, settings).source
 
-    def quantize(bound, calibration=None):
-        request = Request("int4", bound, calibration, 0)
+    def quantize(bound, calibration=None, precision="int4"):
+        request = Request(precision, bound, calibration, 0)
         packed, yardstick = quantize_decoder(graph, request, tmp_path_factory.mktemp("q"), silent)
         return packed.model, yardstick.found
 
@@ -34,6 +34,12 @@ def test_layers_get_more_bits_until_the_bound_holds(quantized):
     _, tight = quantized(0.8 * loose.error)
     assert tight.error <= tight.max_error and tight.kl < loose.kl
     assert tight.weights["int4"] and tight.weights["int8"]
+
+
+def test_eight_bits_are_close_with_smoothed_channels(quantized):
+    model, found = quantized(10.0, precision="int8")
+    assert any("smoothing" in tensor.name for tensor in model.graph.initializer)
+    assert found.error < 0.02
 
 
 def test_calibration_takes_token_ids(quantized):
