@@ -32,8 +32,9 @@ Part = tuple[Layer, ...]
 _BITS = {"int4": 4, "int8": 8}
 # Bits for each weight, and the share of a 4-bit layer's noise. Rounded activations add to int8's.
 _RUNGS = (("int4", 4.5, 1.0), ("int8", 8.25, 0.02), ("float", 32.0, 0.0))
-# The build rounds its activations otherwise than onnxruntime, which tries the choices.
-_MARGIN = 1.08
+# The build rounds its activations otherwise than onnxruntime, which tries the choices. That
+# moves a large error little, and a small one, which is mostly such rounding, by a share of itself.
+_MARGIN, _ROUNDING_SHARE, _ROUNDING_ERROR = 1.03, 0.25, 0.06
 # Under a tighter bound, the rounding of a float16 cache would count.
 _HALF_CACHE_ERROR = 0.02
 _MOST_PARTS = 20
@@ -86,7 +87,8 @@ def quantize_decoder(
 
         def measure(choice: Mapping[Part, str]) -> Measurement:
             error = figures(*choice.items())["error"]
-            return Measurement(error=error, ceiling=error * _MARGIN)
+            ceiling = _MARGIN * error + _ROUNDING_SHARE * min(error, _ROUNDING_ERROR)
+            return Measurement(error=error, ceiling=ceiling)
 
         def harm(lowered: Sequence[Part]) -> float:
             return measure(dict.fromkeys(lowered, rungs[0][0])).error

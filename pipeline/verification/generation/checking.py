@@ -1,5 +1,6 @@
 """Compare a build's logits with a reference's, at every call of the scripts."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from pipeline.runtime.format.verdict import CheckedSize, Divergence, Verificatio
 from pipeline.scratch import scratch_folder
 from pipeline.verification.generation.divergence import Yardstick, distances
 from pipeline.verification.generation.playing import GraphPlayer, Played, play_build
-from pipeline.verification.generation.scripts import Expected, Writer, expected_of
+from pipeline.verification.generation.scripts import Expected, Script, Writer, expected_of
 from pipeline.verification.judging.comparison import Tolerance, compare_output, default_fraction
 from pipeline.verification.options import CheckOptions
 from pipeline.verification.plans import check_plans
@@ -26,6 +27,8 @@ from pipeline.verification.running import Skipped, too_large
 
 # Engines round activations to 8 bits each in its own way, and one step moves all that follows.
 _ROUNDED_ACTIVATIONS_FRACTION = 0.08
+# A model with outliers may differ by this many times what the rounding itself changes.
+_ROUNDING_MARGIN = 2
 _INTEGER_PRODUCTS = 4
 
 
@@ -59,6 +62,9 @@ def check_generation(
             found = yardstick.found if yardstick else None
             return Verification("skipped", reason=str(skipped), divergence=found)
         result = _compared(played, expected, graph, precision, own)
+        if result.status == "failed" and _rounds_activations(graph.model):
+            floor = _ROUNDING_MARGIN * _rounding_noise(graph, expected.scripts)
+            result = _compared(played, expected, graph, precision, own, floor)
         result = dataclasses.replace(result, device=device)
         if result.status == "failed":
             raise _mismatch(result, expected, graph if check.expected else None, own)
@@ -117,23 +123,44 @@ def _rounds_activations(model: onnx.ModelProto) -> bool:
     )
 
 
+def _rounding_noise(graph: StoredModel, scripts: Sequence[Script]) -> float:
+    """The most that onnxruntime's logits move when its matmuls stop rounding their inputs."""
+    exact = copy.deepcopy(graph.model)
+    for attribute in (a for node in exact.graph.node for a in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
+    players = GraphPlayer(graph), GraphPlayer(graph.with_graph(exact))
+    pairs = ([_centred(player.play(script)) for player in players] for script in scripts)
+    return max(float(np.abs(rounded - plain).max()) for rounded, plain in pairs)
+
+
+def _centred(logits: np.ndarray) -> np.ndarray:
+    """An offset that softmax ignores must not widen the tolerance."""
+    return logits - np.median(logits, axis=-1, keepdims=True)
+
+
 def tolerance_for(model: onnx.ModelProto, precision: str, options: CheckOptions) -> Tolerance:
     least = _ROUNDED_ACTIVATIONS_FRACTION if _rounds_activations(model) else 0.0
     return Tolerance(max(default_fraction(model, precision), least), options.atol, options.rtol)
 
 
 def _compared(
-    played: Played, expected: Expected, graph: StoredModel, precision: str, options: CheckOptions
+    played: Played,
+    expected: Expected,
+    graph: StoredModel,
+    precision: str,
+    options: CheckOptions,
+    floor: float = 0.0,
 ) -> Verification:
-    tolerance = tolerance_for(graph.model, precision, options)
+    tolerance = dataclasses.replace(tolerance_for(graph.model, precision, options), floor=floor)
     is_rounded = _rounds_activations(graph.model)
     outputs, sizes, reason = [], [], None
     for script, ours, theirs in zip(expected.scripts, played, expected.logits, strict=False):
         for call, found, right in zip(script.calls, ours, theirs, strict=False):
             if call.lengths:
                 continue
-            if is_rounded:  # An offset that softmax ignores must not widen the tolerance.
-                found, right = (x - np.median(x, axis=1, keepdims=True) for x in (found, right))
+            if is_rounded:
+                found, right = _centred(found), _centred(right)
             outputs.append(output := compare_output("logits", found, right, tolerance))
             axes = {"batch": len(right), "tokens": call.count, "position": max(call.positions)}
             sizes.append(CheckedSize(axes))
