@@ -7,14 +7,13 @@ weights are random, and far larger than the cache. One dynamic build serves ever
 """
 
 import argparse
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 from benchmark import race
+from generation_benchmark.engines import bandwidth
 from onnx import helper, numpy_helper
 
 import pipeline
@@ -22,7 +21,7 @@ from pipeline.runtime.format.artifact import read_artifact
 from pipeline.scratch import scratch_folder
 
 LAYERS, WIDTH, KEYS, INNER, WORDS = 30, 576, 192, 1536, 49152
-COLUMNS = "Format", "Rows", "Ours, ms", "onnxruntime, ms", "Speed over it", "GB/s", "Of memory's"
+COLUMNS = "Format", "Rows", "Ours, ms", "onnxruntime, ms", "Speed-up", "GB/s of weights"
 
 
 def stack(bits: int, block: int, is_exact: bool) -> onnx.ModelProto:
@@ -65,17 +64,6 @@ def stack(bits: int, block: int, is_exact: bool) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
-def read_gigabytes_per_second(threads: int) -> float:
-    """The fastest of several passes over 256 MB."""
-    parts, seconds = np.array_split(np.ones(2**28, np.uint8), threads), []
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(10):
-            start = time.perf_counter()
-            list(pool.map(np.max, parts))
-            seconds.append(time.perf_counter() - start)
-    return 2**28 / min(seconds) / 1e9
-
-
 def report(name: str, folder: Path, arguments: argparse.Namespace) -> None:
     bits, block = map(int, name.removesuffix("-exact").split("x"))
     files = {"ours": folder / "stack.tvmp", "onnxruntime": folder / "stack.onnx"}
@@ -83,17 +71,14 @@ def report(name: str, folder: Path, arguments: argparse.Namespace) -> None:
     model = pipeline.compile(files["onnxruntime"], target="cpu", records=(), verify=False)
     model.save(files["ours"])
     size = len(read_artifact(files["ours"]).weights)
+    memory = bandwidth(arguments.threads)["bandwidth"] / 1e9
     for rows in arguments.rows:
         feeds = {"x": np.random.default_rng(0).standard_normal((rows, WIDTH), np.float32)}
         ms, _ = race(files, feeds, arguments.threads, arguments.seconds)
         speed = size / ms["ours"] / 1e6
-        share = speed / read_gigabytes_per_second(arguments.threads)
-        cells = (
-            name,
-            rows,
-            *(f"{each:.2f}" for each in (*ms.values(), ms["onnxruntime"] / ms["ours"])),
-        )
-        print("|", *(f"{cell} |" for cell in (*cells, f"{speed:.1f}", f"{share:.0%}")), flush=True)
+        times = (f"{each:.2f}" for each in (*ms.values(), ms["onnxruntime"] / ms["ours"]))
+        streamed = f"{speed:.0f} of {memory:.0f}" if rows == 1 else ""
+        print("| " + " | ".join([name, str(rows), *times, streamed]) + " |", flush=True)
 
 
 def main() -> None:
