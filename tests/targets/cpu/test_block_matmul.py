@@ -19,7 +19,7 @@ from tests.support.other_processors import Imitation
 # Plain Arm has no quicker way than floats, so it does not round.
 ROUNDS = build_options.resolve_target("cpu").name != "armv8-a"
 LAYERS = [
-    BlockLayer(100, 37, block=64, zeros="packed", level=4),
+    BlockLayer(100, 263, block=64, zeros="packed", level=4),
     BlockLayer(300, 16, bits=8, block=512, level=4, scale_type=np.float32),
     BlockLayer(42, 5, block=16, zeros="float"),
 ]

@@ -8,7 +8,7 @@ from targets.cpu.kernels.blocks.activations import Activations
 from targets.cpu.kernels.blocks.panels import FilterVector
 from targets.cpu.kernels.blocks.products import Product
 from targets.cpu.kernels.blocks.spans import Spans
-from targets.cpu.kernels.blocks.tiles import Codes
+from targets.cpu.kernels.blocks.tiles import Codes, Totals
 from targets.cpu.primitives.tensors import ResultWriter, channels_last_source, flat_offset
 from targets.cpu.primitives.vectors import Vectors, prefetch
 from targets.cpu.spec import CpuSpec
@@ -37,12 +37,20 @@ class Layer:
         words, cpu = self._buffers.weights, self._cpu
         return [FilterVector(self.layout, words, cpu, product, first + v) for v in range(count)]
 
-    def codes(self, product: Product, filters: Sequence[FilterVector], span: Expr) -> Codes:
-        """A span's codes, unpacked line by line."""
+    def codes(
+        self,
+        product: Product,
+        filters: Sequence[FilterVector],
+        span: Expr,
+        ahead: Expr | None = None,
+    ) -> Codes:
+        """A span's codes, unpacked line by line. As many lines are fetched, from word `ahead`."""
         block, first = self.spans.starts(span)
         zeros = [each.zeros(block) if product.is_float else None for each in filters]
 
         def read(line: Expr) -> Iterable[Sequence[Expr]]:
+            if ahead is not None:
+                self.fetch(filters, ahead + line * PANEL)
             steps = (f.steps(first + line * PANEL, z) for f, z in zip(filters, zeros, strict=True))
             return zip(*steps, strict=True)
 
@@ -63,22 +71,21 @@ class Layer:
         with T.serial(count // vectors.lanes) as i:
             vectors.store(totals, i * vectors.lanes, vectors.constant(0))
 
-    def write(
-        self, totals: Buffer, first_row: Expr, rows: Expr, first_filter: Expr, width: int
-    ) -> None:
-        """Rows of `width` totals: whole vectors of them, and then any left at the layer's end."""
+    def write(self, totals: Totals, first_row: Expr, rows: Expr, first_filter: Expr) -> None:
+        """Each row's whole vectors of totals, and then any left at the layer's end."""
         vectors, lanes, filters = self.vectors, self.vectors.lanes, self.layout.filters
         writer = ResultWriter(self._task, self._buffers, vectors, filters)
-        first_filter, count = let(first_filter), width // lanes
+        first_filter, width = let(first_filter), totals.width
+        count = width // lanes
         whole = let(smaller((filters - first_filter) // lanes, count)) if filters % width else count
         with T.serial(rows) as row:
             pixel = writer.flat_pixel(let(first_row + row))
             if filters >= lanes:
                 with T.serial(whole) as v:
-                    value = vectors.load(totals, row * width + v * lanes)
+                    value = vectors.load(totals.buffer, totals.start + row * width + v * lanes)
                     writer.write(value, pixel, let(first_filter + v * lanes))
             if rest := filters % lanes:
                 with when(first_filter + width > filters):
-                    value = vectors.load(totals, row * width + whole * lanes)
+                    value = vectors.load(totals.buffer, totals.start + row * width + whole * lanes)
                     last = ResultWriter(self._task, self._buffers, vectors, rest)
                     last.write(value, pixel, filters - rest)

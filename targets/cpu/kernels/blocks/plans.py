@@ -14,6 +14,8 @@ from targets.ir.rounding import ceil_div
 
 # Up to this many rows, a layer mostly waits for its weights.
 FEW_ROWS = 4
+# A thread reads its weights in this many streams, as long as that leaves this many jobs.
+_STREAMS, _FEWEST_JOBS = 4, 8
 # Registers that unpacking takes, besides two for each vector of filters.
 _FOR_UNPACKING = 3
 # The fewest and the most rows that share one unpacking of the weights.
@@ -22,7 +24,7 @@ _CHUNK_ROWS = (64, 256)
 
 @dataclass(frozen=True)
 class Streaming:
-    """For few rows, words are unpacked in registers as they arrive. A job has `panels` of them.
+    """For few rows, words are unpacked in registers as they arrive. They come in several `streams`.
 
     A run takes the first of the `tiles` that holds its rows, or else repeats the last. Each of
     their rows is `digits` of the activations.
@@ -31,7 +33,7 @@ class Streaming:
     product: Product
     digits: int
     tiles: tuple[RegisterTile, ...]
-    panels: int
+    streams: int
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class BlockPlan:
     def __str__(self) -> str:
         words = ["blocks"]
         if few := self.streaming:
-            words.append(f"panels={few.panels}")
+            words.append(f"streams={few.streams}")
         if many := self.staging:
             words.append(f"{many.tile} tiles={many.chunk_tiles} slice={many.slice_bytes // 1024}k")
         return " ".join(words)
@@ -62,9 +64,9 @@ class BlockPlan:
 
 def block_plans(task: ConvTask, cpu: CpuSpec) -> Iterator[BlockPlan]:
     """The rule's plan, and then its neighbours for the planned number of rows."""
-    rows = task.shape.pixels
+    rows, streams = task.shape.pixels, min(max(task.layout.panels // _FEWEST_JOBS, 1), _STREAMS)
     few, many = (
-        _streaming(task, cpu, panels=2),
+        _streaming(task, cpu, streams),
         _staging(task, cpu, vectors=2),
     )
     rule = BlockPlan(
@@ -73,7 +75,9 @@ def block_plans(task: ConvTask, cpu: CpuSpec) -> Iterator[BlockPlan]:
     )
     yield rule
     if size_hint(rows) <= FEW_ROWS:
-        yield from (replace(rule, streaming=_streaming(task, cpu, panels)) for panels in (1, 2, 4))
+        yield from (
+            replace(rule, streaming=_streaming(task, cpu, streams)) for streams in (1, 2, 4, 8)
+        )
         return
     yield from (replace(rule, staging=_staging(task, cpu, vectors)) for vectors in (3, 4))
     for slice_bytes in (many.slice_bytes // 2, many.slice_bytes * 4):
@@ -81,7 +85,7 @@ def block_plans(task: ConvTask, cpu: CpuSpec) -> Iterator[BlockPlan]:
     yield replace(rule, staging=replace(many, chunk_tiles=ceil_div(many.chunk_tiles, 2)))
 
 
-def _streaming(task: ConvTask, cpu: CpuSpec, panels: int) -> Streaming:
+def _streaming(task: ConvTask, cpu: CpuSpec, streams: int) -> Streaming:
     kind = task.layout.format
     product = integer_product(kind.bits, cpu)
     digits = 1 if kind.may_round else EXACT_DIGITS
@@ -90,7 +94,7 @@ def _streaming(task: ConvTask, cpu: CpuSpec, panels: int) -> Streaming:
         product, digits = float_product(cpu), 1
 
     def tile(rows: int) -> RegisterTile:
-        vectors = min(panels * PANEL // cpu.lanes, 4)
+        vectors = PANEL // cpu.lanes
         while (rows * digits + 2) * vectors + _FOR_UNPACKING > cpu.vector_registers:
             vectors //= 2
         return RegisterTile(rows, vectors)
@@ -98,7 +102,7 @@ def _streaming(task: ConvTask, cpu: CpuSpec, panels: int) -> Streaming:
     sizes = (1,) if digits > 1 else (1, 2, FEW_ROWS)
     if isinstance(rows := task.shape.pixels, int):
         sizes = (min(rows, sizes[-1]),)
-    return Streaming(product, digits, tuple(map(tile, sizes)), panels)
+    return Streaming(product, digits, tuple(map(tile, sizes)), streams)
 
 
 def _staging(task: ConvTask, cpu: CpuSpec, vectors: int) -> Staging:

@@ -40,7 +40,7 @@ def stage(layer: Layer, plan: Staging) -> None:
         if rest:
             job.add_slice(whole, 1, rest)
         rows = smaller(bottom * tile.rows, layer.rows) - top * tile.rows
-        layer.write(job.totals, let(top * tile.rows), rows, part * width, width)
+        layer.write(Totals(job.totals, 0, width), let(top * tile.rows), rows, part * width)
 
 
 class _Job:

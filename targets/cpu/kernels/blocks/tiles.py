@@ -115,7 +115,7 @@ class TileProducts:
                 for i in range(length):
                     add_group(sums, number * run_groups + i, i)
             else:
-                with T.serial(_hidden(length)) as i:
+                with T.serial(hidden_count(length)) as i:
                     add_group(sums, number * run_groups + i, 0)
             if product.widened:
                 for wide_row, narrow_row in zip(chains[0], sums[0], strict=True):
@@ -150,6 +150,6 @@ def _in_order(integers: Expr) -> Expr:
     return tirx.reinterpret(type_of(integers), _fenced(floats))
 
 
-def _hidden(count: int) -> Expr:
+def hidden_count(count: int) -> Expr:
     """A loop of this many iterations is not unrolled."""
-    return tirx.max(tirx.Cast("int32", _fenced(T.float32(count))), 1)
+    return tirx.max(tirx.Cast("int32", _fenced(T.float32(count))), 1) if count > 1 else count
