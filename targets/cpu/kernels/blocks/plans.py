@@ -65,19 +65,14 @@ class BlockPlan:
 def block_plans(task: ConvTask, cpu: CpuSpec) -> Iterator[BlockPlan]:
     """The rule's plan, and then its neighbours for the planned number of rows."""
     rows, streams = task.shape.pixels, min(max(task.layout.panels // _FEWEST_JOBS, 1), _STREAMS)
-    few, many = (
-        _streaming(task, cpu, streams),
-        _staging(task, cpu, vectors=2),
-    )
+    few, many = _streaming(task, cpu, streams), _staging(task, cpu, vectors=2)
     rule = BlockPlan(
         None if isinstance(rows, int) and rows > FEW_ROWS else few,
         None if isinstance(rows, int) and rows <= FEW_ROWS else many,
     )
     yield rule
     if size_hint(rows) <= FEW_ROWS:
-        yield from (
-            replace(rule, streaming=_streaming(task, cpu, streams)) for streams in (1, 2, 4, 8)
-        )
+        yield from (replace(rule, streaming=replace(few, streams=count)) for count in (1, 2, 4, 8))
         return
     yield from (replace(rule, staging=_staging(task, cpu, vectors)) for vectors in (3, 4))
     for slice_bytes in (many.slice_bytes // 2, many.slice_bytes * 4):

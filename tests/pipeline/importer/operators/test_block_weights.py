@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 
 import pipeline
+from pipeline.building import options as build_options
 from pipeline.runtime.format.artifact import read_artifact
 from tests.support import oracle
-from tests.support.block_weights import BlockLayer
+from tests.support.block_weights import BlockLayer, side_by_side
 from tests.support.kernels import kinds
 from tests.support.models import assert_close, parse_model
+from tests.support.other_processors import WithoutBlocks
 
 rng = np.random.default_rng(0)
 
@@ -122,3 +124,19 @@ def test_tvm_s_own_kernels_unpack_them_too():
     )
     compiled = pipeline.compile(model, target="cpu", opt_level=1)
     assert compiled.verification.passed
+
+
+def test_halves_a_vector_and_an_omitted_projection():
+    layer = BlockLayer(40, 20, block=16, zeros="packed")
+    weights = layer.weights("y") | layer.weights("omitted")
+    weights |= {"y_s": layer.scales.astype(np.float16), "omitted_b": np.zeros((0, 3, 8), np.uint8)}
+    nodes = layer.node("y", "x") + layer.node("omitted", "t", "", "bias")
+    text = f"g (float16[40] x, float[2,40] t) => (y, omitted) {{ {nodes} }}"
+    oracle.check("cpu", text, fraction=2e-3, bias=(20,), **weights)
+
+
+def test_a_target_without_such_kernels_gets_floats(monkeypatch):
+    local = build_options.resolve_target("cpu")
+    monkeypatch.setattr(build_options, "resolve_target", lambda *_: WithoutBlocks(**vars(local)))
+    model = side_by_side([BlockLayer(40, 20, block=16, zeros="packed")], 2)
+    assert kinds(oracle.assert_matches_onnxruntime("cpu", model)) == ["direct_conv"]
