@@ -13,3 +13,5 @@ BENCH_NEW_TOKENS = 64
 # Of a decoder's probabilities for the next token.
 MAX_DECODER_ERRORS = {"int4": 0.45, "int8": 0.1, "auto": 0.1}
 MAX_ERROR = 0.05
+# Scores share a large offset, beside which an error that changes the answer looks small.
+MAX_ERROR_OF_SCORES = 0.025

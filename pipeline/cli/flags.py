@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from pipeline.defaults import MAX_ERROR
+from pipeline.defaults import MAX_ERROR, MAX_ERROR_OF_SCORES
 from pipeline.errors import UsageError
 
 _MODEL_HELP = "An ONNX, PyTorch or TensorFlow file or folder, or a Hugging Face folder or id."
@@ -146,7 +146,8 @@ MaxError = Annotated[
     float | None,
     Option(
         metavar="NUMBER",
-        help=f"The relative L2 error that a lower precision may have. Default: {MAX_ERROR}.",
+        help=f"The relative L2 error that a lower precision may have. "
+        f"Default: {MAX_ERROR}, and {MAX_ERROR_OF_SCORES} for a classifier.",
     ),
 ]
 KeepFp32 = Annotated[

@@ -39,10 +39,17 @@ class Yardstick:
         self.samples, self.expected = samples, OnDisk.written(map(run, samples), path)
         self._names = [value.name for value in graph.model.graph.output]
         labels = read_processing(graph.model).labels
-        self._labelled = labels.output if labels else None
+        outputs = zip(self._names, next(iter(self.expected)), strict=True)
+        self._scores = {
+            n for n, x in outputs if _are_scores(n, x, labels.output if labels else None)
+        }
+
+    @property
+    def has_scores(self) -> bool:
+        return bool(self._scores)
 
     def measure(self, run: Run) -> Measurement:
-        tallies = [_Tally(name, self._labelled) for name in self._names]
+        tallies = [_Tally(name, name in self._scores) for name in self._names]
         for sample, expected in zip(self.samples, self.expected, strict=True):
             for tally, found, right in zip(tallies, run(sample), expected, strict=True):
                 tally.add(found, right)
@@ -55,14 +62,23 @@ class Yardstick:
         )
 
 
+def _are_scores(name: str, output: np.ndarray, labelled: str | None) -> bool:
+    """Whether its last axis seems to be of classes. `labelled` is the output that has labels."""
+    if output.dtype.kind != "f" or output.ndim not in (1, 2, 3) or output.shape[-1] < 2:
+        return False
+    if name == labelled or "logits" in name.lower():
+        return True
+    return output.ndim == 2 and not (labelled or _NOT_SCORES.search(name))
+
+
 class _Tally:
     """For each sample, an output's squared error and its squared length.
 
     Of integers, they are the number that differ and the number of all.
     """
 
-    def __init__(self, name: str, labelled: str | None) -> None:
-        self._name, self._labelled, self.is_float = name, labelled, True
+    def __init__(self, name: str, has_scores: bool) -> None:
+        self._name, self._has_scores, self.is_float = name, has_scores, True
         self._pairs: list[tuple[float, float]] = []
         self._same_answers = self._answers = 0
 
@@ -74,18 +90,10 @@ class _Tally:
             self._pairs.append((float(np.sum(found != right)), right.size))
         else:
             self._pairs.append(_squares(found, right))
-            if self._has_scores(right.shape):
+            if self._has_scores and right.size:
                 same = found.argmax(-1) == right.argmax(-1)
                 self._same_answers += int(same.sum())
                 self._answers += same.size
-
-    def _has_scores(self, shape: tuple[int, ...]) -> bool:
-        """Whether its last axis is of classes."""
-        if len(shape) not in (1, 2, 3) or shape[-1] < 2:
-            return False
-        if self._name == self._labelled or "logits" in self._name.lower():
-            return True
-        return len(shape) == 2 and not (self._labelled or _NOT_SCORES.search(self._name))
 
     def error(self, standard_errors: float) -> float:
         errors, sizes = np.array(self._pairs).T

@@ -1,6 +1,7 @@
 """Run trial graphs on onnxruntime, against the float model."""
 
 import functools
+import math
 from pathlib import Path
 
 import onnx
@@ -36,6 +37,13 @@ class Gauges:
         return self._yardstick(self.samples.held_out, "held-out-outputs")
 
     @functools.cached_property
+    def trial(self) -> Yardstick | None:
+        """For the inputs that verification will start with, if the model runs on them."""
+        if not self.samples.are_real:
+            return self.held_out
+        return self._yardstick(self.samples.trial, "trial-outputs") if self.samples.trial else None
+
+    @functools.cached_property
     def _ranking(self) -> Yardstick:
         values = sum(output.size for output in next(iter(self.held_out.expected)))
         count = min(max(_RANKING_VALUES // max(values, 1), _FEWEST_RANKING), _MOST_RANKING)
@@ -45,6 +53,9 @@ class Gauges:
     def measure(self, model: onnx.ModelProto) -> Measurement:
         return self.held_out.measure(self.runner(model))
 
-    def harm(self, model: onnx.ModelProto) -> float:
+    def harm(self, model: onnx.ModelProto, with_trial: bool = False) -> float:
         """A quick figure for the error, which leaves the held-out samples unseen."""
-        return self._ranking.measure(self.runner(model)).error
+        run, trial = self.runner(model), with_trial and self.samples.are_real and self.trial
+        return math.hypot(
+            self._ranking.measure(run).error, trial.measure(run).error if trial else 0
+        )

@@ -3,7 +3,7 @@
 import abc
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ from pipeline.quantizing.graphs.packed_weights import Packer, can_pack
 from pipeline.quantizing.graphs.qdq import Activation, Int8Layer, QdqWriter
 from pipeline.quantizing.graphs.writing import GraphWriter, WeightFile
 from pipeline.quantizing.int8.activations import choose_activation
-from pipeline.quantizing.int8.speed import slowed_layers
+from pipeline.quantizing.int8.speed import Speeds
 from pipeline.quantizing.int8.statistics import Source, Statistics, gather_statistics, source_of
 from pipeline.quantizing.int8.weights import round_weights
 from pipeline.quantizing.request import needs_samples
@@ -95,6 +95,9 @@ class Quantizer(abc.ABC):
 
     @functools.cached_property
     def _groups(self) -> dict[Hashable, Group]:
+        return self._grouped()
+
+    def _grouped(self) -> dict[Hashable, Group]:
         groups: dict[Hashable, Group] = defaultdict(tuple)
         for layer in self._open:
             groups[self._key(layer)] += (layer,)
@@ -147,8 +150,11 @@ class Int8(Quantizer):
     precision = "int8"
 
     def _narrow_down(self) -> None:
-        self._set_aside("speed", slowed_layers(self._model.graph, self._open))
-        if self._gauges.samples.are_real:
+        self._speeds, has_samples = Speeds(self._model.graph), self._gauges.samples.are_real
+        for group in self._grouped().values():
+            if not self._speeds.gains(group, per_row=group[0].kind != "conv" and not has_samples):
+                self._set_aside("speed", group)
+        if has_samples:
             return
         convolutions = [layer for layer in self._open if layer.kind == "conv"]
         if 2 * sum(x.size for x in convolutions) > sum(x.size for x in self._open):
@@ -171,17 +177,28 @@ class Int8(Quantizer):
     @functools.cached_property
     def _rounded(self) -> dict[Layer, Int8Layer]:
         self._progress("rounding the weights")
-        rounded = {}
+        rounded, tensors = {}, {}
+        uses = Counter((layer.weights_key, layer.kind) for layer in self._open)
         for group in self._groups.values():
-            is_table = group[0].kind == "table"
-            seen = None if is_table else self._statistics.get(source_of(group[0]))
-            activation = choose_activation(group, seen) if seen else Activation()
+            seen = None if group[0].kind == "table" else self._statistics.get(source_of(group[0]))
+            # Weights that several layers share are stored once, so they are fitted to no input.
+            are_own = all(uses[layer.weights_key, layer.kind] == 1 for layer in group)
+            per_row = self._speeds.gains(group, per_row=True)
+            activation = choose_activation(group, seen, per_row, are_own) if seen else Activation()
             for layer in group:
-                integers, scales = round_weights(layer, activation.smoothing, seen)
-                integers = integers.T if layer.kind == "matmul" else integers
-                tensors = map(self._file.add, (integers, scales[:, None] if is_table else scales))
-                rounded[layer] = Int8Layer(next(tensors), next(tensors), activation)
+                if (key := (layer.weights_key, layer.kind)) not in tensors:
+                    tensors[key] = self._stored(layer, activation, seen if are_own else None)
+                rounded[layer] = Int8Layer(*tensors[key], activation)
         return rounded
+
+    def _stored(
+        self, layer: Layer, activation: Activation, seen: Statistics | None
+    ) -> tuple[onnx.TensorProto, onnx.TensorProto]:
+        integers, scales = round_weights(layer, activation.smoothing, seen)
+        return (
+            self._file.add(integers.T if layer.kind == "matmul" else integers),
+            self._file.add(scales[:, None] if layer.kind == "table" else scales),
+        )
 
     def _write(self, layers: Mapping[Layer, str]) -> onnx.ModelProto:
         write, rounded = GraphWriter(self._model), {x: self._rounded[x] for x in layers}

@@ -1,5 +1,6 @@
 """The stage: from a float graph to one in the lowest precisions that keep its error in bounds."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -22,6 +23,7 @@ from frontends.normalize.opset import convert_opset
 from pipeline.building.artifacts import build_artifact
 from pipeline.building.buildable import Buildable
 from pipeline.building.options import check_kept_nodes
+from pipeline.defaults import MAX_ERROR_OF_SCORES
 from pipeline.errors import ModelError, UsageError
 from pipeline.progress import Progress
 from pipeline.quantizing.accuracy import Measurement, Run
@@ -38,14 +40,14 @@ from pipeline.runtime.format.manifest import Manifest, Rounding
 from pipeline.runtime.format.verdict import KeptLayer, Quantization
 from pipeline.verification.inputs.sampling import Inputs, input_sets
 from pipeline.verification.judging.rounding import is_quantized
-from pipeline.verification.oracle.reference import Reference
+from pipeline.verification.oracle.reference import Reference, ReferenceFailure
 from targets.options import BuildOptions
 
 FIRST_STANDARD_OPSETS = {"int8": qdq.FIRST_OPSET, "int4": packed_weights.FIRST_OPSET_WITH_BLOCKS}
 # Of these, `auto` takes the first that the target has and the model bears.
 _SHORT_FLOATS = ("fp16", "bf16")
-# Where integers follow, short floats get this share of the bound, which is 6% of its square.
-_SHARE_OF_FLOATS = 0.25
+# Where integers follow, short floats may take this share of the bound, which leaves those 0.8.
+_SHARE_OF_FLOATS = 0.6
 # Each build that fails takes the next of these. With the last, nothing is lowered.
 _STRICTNESS = (1, 1.3, 2, 4, math.inf)
 _FLOAT_STRICTNESS = (1, 4, math.inf)
@@ -70,17 +72,29 @@ def gather_samples(
         )
     if model.undefined:
         raise ModelError(model.undefined)
-    if request.calibration is not None:
-        return read_samples(request.calibration, graph.model, folder, progress)
-    reference = Reference(graph, model.definitions)
+    if request.calibration is None:
+        trial = OnDisk.written([_trial_inputs(model, examples, request.seed)], folder / "samples")
+        return Samples(trial.first(0), trial, trial)
+    samples = read_samples(request.calibration, graph.model, folder, progress)
+    if request.precision in ("int8", "int4"):  # Only short floats must allow for verification.
+        return samples
+    try:
+        trial = OnDisk.written([_trial_inputs(model, examples, request.seed)], samples.path)
+    except ReferenceFailure:  # Random inputs do not suit the model, so they will verify nothing.
+        return samples
+    return dataclasses.replace(samples, trial=trial)
 
-    def is_usable(inputs: Inputs) -> bool:
-        return not any(x.dtype.kind == "f" and np.isnan(x).any() for x in reference.run(inputs))
 
-    candidates = [*next(input_sets(graph.model, model.inputs, examples, request.seed))]
-    chosen = next(filter(is_usable, candidates[:-1]), candidates[-1])
-    trial = OnDisk.written([chosen], folder / "samples")
-    return Samples(trial.first(0), trial)
+def _trial_inputs(model: Buildable, examples: Inputs | None, seed: int) -> Inputs:
+    """Raises `ReferenceFailure` if the model runs on none of verification's candidates."""
+    reference = Reference(model.reference, model.definitions)
+    *others, last = next(input_sets(model.reference.model, model.inputs, examples, seed))
+    for inputs in others:
+        with contextlib.suppress(ReferenceFailure):
+            if not any(x.dtype.kind == "f" and np.isnan(x).any() for x in reference.run(inputs)):
+                return inputs
+    reference.run(last)
+    return last
 
 
 @dataclass(frozen=True)
@@ -145,11 +159,13 @@ class Lowering:
         wanted = _SHORT_FLOATS if asked == "auto" else (asked,)
         return [each for each in wanted if options.target.has_precision(each)]
 
-    @property
+    @functools.cached_property
     def _bound(self) -> float:
         """No layer is kept out of integers for the sake of inputs that are not real."""
-        is_measured = self._samples.are_real or self._float_precisions
-        return self._request.max_error if is_measured else math.inf
+        if not (self._samples.are_real or self._float_precisions):
+            return math.inf
+        is_for_scores = self._request.has_default_bound and self._gauges.held_out.has_scores
+        return MAX_ERROR_OF_SCORES if is_for_scores else self._request.max_error
 
     @functools.cached_property
     def _quantizer(self) -> Quantizer | None:

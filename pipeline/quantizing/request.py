@@ -20,6 +20,7 @@ class Request:
     calibration: Any
     seed: int
     kept: tuple[str, ...] = ()
+    has_default_bound: bool = False
 
     @staticmethod
     def of(precision: str, seed: int, settings: QuantizeSettings) -> "Request | None":
@@ -38,7 +39,7 @@ class Request:
         _check_values(settings)
         if not has_samples and bound is not None and precision in ("int8", "int4"):
             raise needs_samples("--max-error is measured on real samples")
-        return Request(precision, MAX_ERROR if bound is None else float(bound), calibration, seed)
+        return Request(precision, float(bound or MAX_ERROR), calibration, seed, (), bound is None)
 
     @staticmethod
     def for_decoder(settings: Any) -> "Request | None":

@@ -23,10 +23,10 @@ def residual_network():
 
 
 def perceptron(opset=18, **weights):
-    """Three matmuls of 64 channels. `gain` multiplies the channels that the second reads."""
-    usual = dict.fromkeys(("w0", "w1", "w2"), (64, 64)) | {"gain": np.ones(64, np.float32)}
+    """Three matmuls of 128 channels. `gain` multiplies the channels that the second reads."""
+    usual = dict.fromkeys(("w0", "w1", "w2"), (128, 128)) | {"gain": np.ones(128, np.float32)}
     return parse_model(
-        """g (float[n,64] x) => (float[n,64] y) {
+        """g (float[n,128] x) => (float[n,128] y) {
             [first] a = MatMul(x, w0)  b = Relu(a)  c = Mul(b, gain)
             [second] d = MatMul(c, w1)  e = Tanh(d)  [third] y = MatMul(e, w2) }""",
         opset,

@@ -21,12 +21,12 @@ from pipeline.quantizing.int8.statistics import Statistics
 _STRENGTHS = (0.15, 0.3, 0.5, 0.7)
 # A channel that the samples left nearly idle is taken to reach this share of the largest.
 _LEAST_REACH = 1 / 64
-# Other inputs wake other channels, and a fixed scale clips them. So each keeps room for this many
-# times what the samples showed, and for this share of the largest channel, up to that one's range.
-_HEADROOM, _LEAST_ROOM = 3, 1 / 4
+# Other inputs wake other channels, and a fixed scale clips them. So each keeps room for at least
+# this many times what the samples showed, and for this share of the largest channel.
+_HEADROOM, _LEAST_ROOM = 2, 1 / 16
 # A choice must cut the noise by its price. Smoothing costs a product, and with a fixed scale it
 # risks clipping. A scale for each row costs a pass.
-_SMOOTHING_PRICE, _FIXED_SMOOTHING_PRICE, _PER_ROW_PRICE = 1.1, 2.5, 1.5
+_SMOOTHING_PRICE, _FIXED_SMOOTHING_PRICE, _PER_ROW_PRICE = 1.1, 1.5, 1.5
 # After a GELU or a ReLU few steps need be negative.
 _ZEROS_OF_ROWS = (128, 64, 32, 16, 8, 4)
 # One filter can decide, so all are looked at, unless they are a whole vocabulary.
@@ -68,16 +68,20 @@ class _Reader:
         return float((steps**2 * inputs).sum()) / 12
 
 
-def choose_activation(layers: Sequence[Layer], statistics: Statistics) -> Activation:
-    """`layers` are those that read the tensor."""
+def choose_activation(
+    layers: Sequence[Layer], statistics: Statistics, per_row: bool, may_smooth: bool
+) -> Activation:
+    """`layers` are those that read the tensor. `per_row` allows a scale for each row."""
     readers = [_Reader.of(layer, statistics) for layer in layers]
     energies = np.sum([reader.energies for reader in readers], 0)
     weights = _evened(np.max([reader.reaches for reader in readers], 0))
-    reach = np.maximum(statistics.highs, -statistics.lows)
+    reach = statistics.reaches
 
     def smoothings(*sizes: np.ndarray) -> Iterator[np.ndarray | None]:
         yield None
-        for size, strength in itertools.product(map(_evened, sizes), _STRENGTHS):
+        for size, strength in itertools.product(
+            map(_evened, sizes), _STRENGTHS if may_smooth else ()
+        ):
             factors = size**strength / weights ** (1 - strength)
             yield (factors / factors.max()).astype(np.float32)
 
@@ -93,9 +97,9 @@ def choose_activation(layers: Sequence[Layer], statistics: Statistics) -> Activa
             yield price * (noise + of_weights), each
 
     options: list[tuple[float, Activation]] = []
-    for smoothing in smoothings(_with_room(reach)):
+    for smoothing in smoothings(_with_room(reach, statistics)):
         options += costed(_with_fixed_scale(statistics, smoothing))
-    if len(statistics.rows):
+    if per_row and len(statistics.rows):
         is_lopsided = -4 * statistics.lows.min() < statistics.highs.max()
         zeros = _ZEROS_OF_ROWS if is_lopsided else _ZEROS_OF_ROWS[:1]
         for smoothing in smoothings(reach, np.sqrt(statistics.mean_squares)):
@@ -107,15 +111,20 @@ def _evened(sizes: np.ndarray) -> np.ndarray:
     return np.maximum(sizes / np.float64(sizes.max() or 1), _LEAST_REACH)
 
 
-def _with_room(reaches: np.ndarray) -> np.ndarray:
-    largest = float(reaches.max())
-    return np.clip(_HEADROOM * reaches.astype(np.float64), _LEAST_ROOM * largest, largest)
+def _with_room(reaches: np.ndarray, statistics: Statistics) -> np.ndarray:
+    """A channel that few samples wake gets the whole range, which is the most that any gets."""
+    largest, steadiness = float(reaches.max()), statistics.steadiness
+    headroom = np.maximum(1 / np.maximum(steadiness, 0.01), _HEADROOM)
+    room = np.where(steadiness, headroom * reaches, largest)
+    return np.clip(room, _LEAST_ROOM * largest, largest)
 
 
 def _with_fixed_scale(statistics: Statistics, smoothing: np.ndarray | None) -> Activation:
     """It covers all that the samples showed. Clipping the tails gains nothing on other inputs."""
     factors = 1 if smoothing is None else smoothing
-    below, above = ((_with_room(x) / factors).max() for x in (-statistics.lows, statistics.highs))
+    below, above = (
+        (_with_room(x, statistics) / factors).max() for x in (-statistics.lows, statistics.highs)
+    )
     scale = float(below + above) / 255
     return Activation(smoothing, scale, round(below / scale)) if scale > 1e-30 else _ALL_ZEROS
 

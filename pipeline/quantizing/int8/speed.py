@@ -1,18 +1,24 @@
-"""Which layers int8 would slow, from their shapes and their neighbours."""
+"""Whether int8 makes layers faster, from their shapes and their neighbours.
+
+Times are counted in float multiply-adds. They were measured with AVX2, where int8 gains least.
+"""
 
 import math
-from collections.abc import Collection
+from collections.abc import Sequence
 
 import onnx
 
 from frontends.graph.traversal import names_read
 from pipeline.quantizing.graphs.layers import Layer, attribute
 
+# What int8 saves on each product, in a dense layer and in a depthwise one.
+_SAVED, _SAVED_IN_DEPTHWISE = 0.45, 0.2
+# What it takes to store a scaled sum as a float, and to quantize a value in a pass of its own.
+_FLOAT_RESULT, _PASS = 10, 25
 # With fewer channels or filters in a group, most of an integer instruction multiplies padding.
-_FEWEST_CHANNELS, _FEWEST_FILTERS = 8, 8
-# Quantizing a value in a pass of its own takes about as long as int8 saves on this many products.
-_PRODUCTS_FOR_A_PASS = 32
-# A layer's kernel does these after its sums, so no pass lies between it and the next layer.
+_SMALLEST_GROUP = 8
+_LAYERS = ("Conv", "Gemm", "MatMul")
+# A layer's kernel does these after its sums, or they work on 8 bits, so they add no pass.
 _FUSED = frozenset({
     "Add", "BatchNormalization", "Cast", "Clip", "Concat", "Div", "Erf", "Gelu", "HardSigmoid",
     "HardSwish", "Identity", "LeakyRelu", "MaxPool", "Mul", "PRelu", "Pad", "Relu", "Sigmoid",
@@ -20,35 +26,37 @@ _FUSED = frozenset({
 })  # fmt: skip
 
 
-def slowed_layers(graph: onnx.GraphProto, layers: Collection[Layer]) -> set[Layer]:
-    """Those of `layers` that are quicker in floats, if the others become int8."""
-    slowed = {layer for layer in layers if _is_narrow(layer)}
-    after_a_layer = _following_layers(graph)
-    products: dict[str, float] = {}
-    for layer in (each for each in layers if each not in slowed):
-        products[layer.source] = products.get(layer.source, 0) + _products_per_input(layer)
-    for layer in layers:
-        is_fused = layer.kind == "table" or layer.source in after_a_layer
-        if not is_fused and products.get(layer.source, 0) < _PRODUCTS_FOR_A_PASS:
-            slowed.add(layer)
-    return slowed
+class Speeds:
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self._after_a_layer: set[str] = set()
+        self._before_a_layer: set[str] = set()
+        for node in graph.node:
+            is_fused = node.op_type in _FUSED and self._after_a_layer.intersection(names_read(node))
+            if is_fused or node.op_type in _LAYERS:
+                self._after_a_layer.update(node.output)
+        for node in reversed(graph.node):
+            if node.op_type in _LAYERS:
+                self._before_a_layer.add(node.input[0])
+            elif node.op_type in _FUSED and self._before_a_layer.intersection(node.output):
+                self._before_a_layer.update(node.input)
 
+    def gains(self, layers: Sequence[Layer], per_row: bool) -> bool:
+        """`layers` read the same tensor. A scale for each row always takes a pass."""
+        if layers[0].kind == "table":
+            return True
+        needs_pass = per_row or layers[0].source not in self._after_a_layer
+        return sum(map(self._saved, layers)) > (_PASS if needs_pass else 0)
 
-def _is_narrow(layer: Layer) -> bool:
-    if layer.kind == "table" or layer.is_depthwise:
-        return False
-    return layer.shape[1] < _FEWEST_CHANNELS or layer.shape[0] // layer.groups < _FEWEST_FILTERS
-
-
-def _products_per_input(layer: Layer) -> float:
-    return layer.size / layer.channels / math.prod(attribute(layer.node, "strides", ()))
-
-
-def _following_layers(graph: onnx.GraphProto) -> set[str]:
-    """The tensors that the kernel of a convolution or a matmul may write."""
-    found: set[str] = set()
-    for node in graph.node:
-        is_layer = node.op_type in ("Conv", "Gemm", "MatMul")
-        if is_layer or (node.op_type in _FUSED and found.intersection(names_read(node))):
-            found.update(node.output)
-    return found
+    def _saved(self, layer: Layer) -> float:
+        """For each value that it reads."""
+        filters, channels = layer.shape[0], layer.shape[1]
+        if layer.is_depthwise:
+            saved = _SAVED_IN_DEPTHWISE
+        else:
+            is_padded = (
+                layer.groups > 1 and min(channels, filters // layer.groups) < _SMALLEST_GROUP
+            )
+            saved = -_SAVED if is_padded else _SAVED
+        finishing = 0 if layer.result in self._before_a_layer else _FLOAT_RESULT
+        values = layer.channels * math.prod(attribute(layer.node, "strides", ()))
+        return (saved * layer.size - finishing * filters) / values

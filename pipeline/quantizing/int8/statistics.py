@@ -23,8 +23,8 @@ class Statistics:
     def __init__(self, layer: Layer, samples: int) -> None:
         self._is_conv, channels = layer.kind == "conv", layer.channels
         self.lows, self.highs = np.zeros((2, channels), np.float32)
-        self._sums, self._squares = np.zeros((2, channels))
-        self.count, self.is_finite = 0, True
+        self._sums, self._squares, self._reaches = np.zeros((3, channels))
+        self.count, self._samples, self.is_finite = 0, 0, True
         self.rows = np.zeros((0, channels), np.float32)
         self._rows_of_each, self._rng = -(-_ROWS // samples), np.random.default_rng(0)
 
@@ -35,6 +35,15 @@ class Statistics:
     @property
     def mean_squares(self) -> np.ndarray:
         return self._squares / max(self.count, 1)
+
+    @property
+    def reaches(self) -> np.ndarray:
+        return np.maximum(self.highs, -self.lows)
+
+    @property
+    def steadiness(self) -> np.ndarray:
+        """The share of a channel's whole reach that a sample has on average. It is 0 if idle."""
+        return self._reaches / max(self._samples, 1) / np.where(self.reaches, self.reaches, 1)
 
     def add(self, array: np.ndarray) -> None:
         if not array.size:
@@ -47,8 +56,10 @@ class Statistics:
         if not np.isfinite(squares).all():
             self.is_finite = False
             return
-        self.lows = np.minimum(self.lows, values.min((0, 2)))
-        self.highs = np.maximum(self.highs, values.max((0, 2)))
+        lows, highs = values.min((0, 2)), values.max((0, 2))
+        self.lows, self.highs = np.minimum(self.lows, lows), np.maximum(self.highs, highs)
+        self._reaches += np.maximum(highs, -lows)
+        self._samples += 1
         self._sums += values.sum((0, 2))
         self._squares += squares
         self.count += values.size // channels

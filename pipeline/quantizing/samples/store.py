@@ -49,10 +49,14 @@ def _appended(item: Any, path: Path) -> int:
 
 @dataclass(frozen=True)
 class Samples:
-    """Both parts are in one file. With nothing to calibrate on, the others are not real."""
+    """All parts are in one file. `trial` has the inputs that verification will start with.
+
+    With nothing to calibrate on, those are also the ones that are held out.
+    """
 
     calibration: OnDisk[Arrays]
     held_out: OnDisk[Arrays]
+    trial: OnDisk[Arrays]
     notes: tuple[str, ...] = ()
 
     @property
@@ -64,8 +68,9 @@ class Samples:
         return self.held_out.path
 
     def moved_to(self, path: Path) -> "Samples":
-        parts = (OnDisk[Arrays](path, each.offsets) for each in (self.calibration, self.held_out))
-        return Samples(next(parts), next(parts), self.notes)
+        parts = self.calibration, self.held_out, self.trial
+        calibration, held_out, trial = (OnDisk[Arrays](path, each.offsets) for each in parts)
+        return Samples(calibration, held_out, trial, self.notes)
 
 
 def distinct_share(samples: Iterable[Arrays], path: Path) -> OnDisk[Arrays]:
@@ -88,7 +93,9 @@ def distinct_share(samples: Iterable[Arrays], path: Path) -> OnDisk[Arrays]:
 def with_some_held_out(samples: OnDisk[Arrays], notes: Sequence[str] = ()) -> Samples:
     held_out = samples.offsets[::_HELD_OUT_EVERY]
     others = tuple(offset for offset in samples.offsets if offset not in held_out)
-    return Samples(OnDisk(samples.path, others), OnDisk(samples.path, held_out), tuple(notes))
+    return Samples(
+        OnDisk(samples.path, others), OnDisk(samples.path, held_out), samples.first(0), tuple(notes)
+    )
 
 
 def _digest(sample: Arrays) -> bytes:

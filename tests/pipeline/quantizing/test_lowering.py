@@ -22,9 +22,9 @@ def test_one_command_from_pictures_to_an_artifact_that_keeps_its_verdict(tmp_pat
     done = in_process(
         "compile", tmp_path / "net.onnx", "--target", "cpu", "--precision", "int8",
         "--calibration", tmp_path / "photos", "--mean", "0.5", "--std", "0.25",
-        "--max-error", "0.04", "--keep-fp32", "last", exits=0,
+        "--max-error", "0.04", "--keep-fp32", "wide", exits=0,
     )  # fmt: skip
-    assert "3 layers in int8" in done.stdout and 'fp32 as asked: "last"' in done.stdout
+    assert "3 layers in int8" in done.stdout and 'fp32 as asked: "wide"' in done.stdout
     assert "at most 0.04 (6 held-out samples, run on cpu)" in done.stdout
     artifact = tmp_path / "net.tvmp"
     inputs = {"x": rng.uniform(-2, 2, (9, 3, 16, 16)).astype(np.float32)}
@@ -46,7 +46,7 @@ def test_a_batch_reads_a_generator_once_for_all_its_models(tmp_path):
         onnx.save(perceptron(), path)
     outcomes = pipeline.compile_many(
         paths, targets=["cpu"], output=tmp_path / "out", jobs=1, precision="int4", max_error=0.3,
-        calibration=samples(20, 4, 64), verify=False,
+        calibration=samples(20, 4, 128), verify=False,
     )  # fmt: skip
     assert [each.verification.quantization.layers for each in outcomes] == [{"int4": 3}] * 2
     assert pipeline.verify(outcomes[1].artifact).status != "failed"
@@ -67,6 +67,18 @@ def test_auto_keeps_the_nodes_that_overflow_fp16_without_a_bisection():
     assert error_of(built.run(inputs), model, inputs) == pytest.approx(
         verdict.outputs[0].error, 0.5
     )
+
+
+def test_auto_mixes_int8_with_fp16_on_cuda():
+    model, inputs = residual_network(), next(samples(1, 4, 3, 16, 16, seed=1))
+    built = pipeline.compile(
+        model, target=CUDA, device="emulator", precision="auto", input_shapes={"x": (4, 3, 16, 16)},
+        calibration=samples(20, 4, 3, 16, 16),
+    )  # fmt: skip
+    verdict = built.verification.quantization
+    assert built.verification.passed and (verdict.layers, verdict.floats) == ({"int8": 4}, "fp16")
+    assert kept(verdict)["last"] == ("fp16", "speed")
+    assert 0 < error_of(built.run(inputs), model, inputs) < verdict.max_error
 
 
 @pytest.mark.parametrize(
