@@ -27,15 +27,14 @@ __device__ __forceinline__ void load_bytes(To* values, const Byte* source, bool 
 
 // The floats near 1.5 * 2^23 are the integers, one to each step of their bits. So for magnitudes
 // below 2^22, an addition does what a conversion would, and rounds ties to even.
-constexpr float kWholeFloat = 12582912;
-constexpr int kWholeBits = 0x4b400000;
+enum { kWholeBits = 0x4b400000 };
 
 __device__ __forceinline__ float small_to_float(int value) {
-  return __int_as_float(value + kWholeBits) - kWholeFloat;
+  return __int_as_float(value + kWholeBits) - __int_as_float(kWholeBits);
 }
 
 __device__ __forceinline__ int nearest_small(float value) {
-  return __float_as_int(__fadd_rn(value, kWholeFloat)) - kWholeBits;
+  return __float_as_int(__fadd_rn(value, __int_as_float(kWholeBits))) - kWholeBits;
 }
 
 // sum + the products of `Count` bytes and as many weights.
