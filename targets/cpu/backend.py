@@ -4,7 +4,7 @@ from pathlib import Path
 
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import relax, tirx
 
 from targets.cpu.bfloat16 import with_conversions
 from targets.cpu.candidates import candidates, gains_from_bf16, unranked_candidates
@@ -69,8 +69,10 @@ class CpuBackend:
     def write_library(self, module: tvm.IRModule, path: Path) -> None:
         source = Path(__file__).with_name("thread_pool.cc").read_text()
         pool = compile_object("thread_pool.o", source, ["-fno-exceptions"], machine=self._machine)
-        executable = generate_code(module, self.tvm_target, self._finished)
-        link_library(executable, path, [pool], self._machine)
+        link_library(self.machine_code(module), path, [pool], self._machine)
+
+    def machine_code(self, module: tvm.IRModule) -> relax.VMExecutable:
+        return generate_code(module, self.tvm_target, self._finished)
 
     def _finished(self, _name: str, function: tirx.PrimFunc) -> tirx.PrimFunc:
         function = _without_assumed_alignment(function)

@@ -8,6 +8,7 @@ import tvm
 import tvm_ffi
 
 from targets.cpu.backend import CpuBackend
+from targets.cpu.candidates import candidates
 from targets.ir.conv_task import NO_WINDOW, ConvShape, ConvTask, KernelOperand, Window, epilogue_sum
 from targets.ir.dtypes import INT8, TaskTypes
 from targets.ir.formula_task import Parameter
@@ -103,25 +104,48 @@ class Layer:
         ):
             yield (source.astype(int) + low).astype(self.dtype), factors.astype(np.int8)
 
+    def arguments(self, kernel, source, weights):
+        """The source, the packed weights, room for any derived ones, and room for the result."""
+        derived = [kernel.derived.result] if kernel.derived else []
+        shape = np.array((self.batch, self.filters, *self.outputs))[[*self.order]]
+        return [
+            np.ascontiguousarray(source.transpose(self.order)),
+            kernel.pack(weights),
+            *(np.zeros(each.shape, each.dtype) for each in derived),
+            np.full(shape, -1, np.int32),
+        ]
+
+
+# With sizes that no tile, word or vector divides.
+PICTURE = Layer(3, 20, (13, 11), taps=5, stride=2, pad=2, zero=114, is_planar=True)
+MATMUL = Layer(264, 300, (11,), dtype="int8", zero=-3, batch=3, is_dynamic=True)
+STRIDED = Layer(36, 70, (9, 7), stride=2, zero=200)
+GROUPED = Layer(10, 2, (3, 4, 5), taps=2, dilation=2, pad=1, groups=2, dtype="int8", zero=5)
+DEPTHWISE = Layer(19, 19, (6, 31), taps=3, pad=1, groups=19, zero=7)
+FEW_CHANNELS = Layer(4, 4, (9, 10), taps=5, stride=2, pad=2, groups=4, dtype="int8", zero=-128)
+SQUARES = Layer(18, 40, (13, 10), taps=3, pad=1, zero=255, batch=2, is_dynamic=True)
+
+
+def kernel_for(layer, cpu, words=""):
+    """The first candidate with these words in its name."""
+    return next(c for c in candidates(layer.task(), cpu, True) if words in c.name).build()
+
+
+def functions_of(kernels):
+    """The kernels are named `kernel0` and so on, and their derivations `derive0`."""
+    derivations = {f"derive{i}": k.derived.function for i, k in enumerate(kernels) if k.derived}
+    functions = {f"kernel{i}": kernel.function for i, kernel in enumerate(kernels)} | derivations
+    return {name: each.with_attr("global_symbol", name) for name, each in functions.items()}
+
 
 def write_library(kernels, cpu, path):
-    """The kernels are named `kernel0` and so on, and their derivations `derive0`."""
-    functions = {f"kernel{i}": kernel.function for i, kernel in enumerate(kernels)}
-    functions |= {f"derive{i}": k.derived.function for i, k in enumerate(kernels) if k.derived}
-    named = {name: each.with_attr("global_symbol", name) for name, each in functions.items()}
-    CpuBackend(cpu, BuildOptions(cpu)).write_library(tvm.IRModule(named), path)
+    CpuBackend(cpu, BuildOptions(cpu)).write_library(tvm.IRModule(functions_of(kernels)), path)
 
 
 def run_kernel(library, number, kernel, layer, source, weights):
-    arguments = [np.ascontiguousarray(source.transpose(layer.order)), kernel.pack(weights)]
+    arguments = layer.arguments(kernel, source, weights)
+    tensors = [*map(tvm_ffi.from_dlpack, arguments)]
     if kernel.derived:
-        arguments.append(np.empty(kernel.derived.result.shape, kernel.derived.result.dtype))
-        library.get_function(f"derive{number}", query_imports=True)(
-            *map(tvm_ffi.from_dlpack, arguments[1:])
-        )
-    shape = np.array((layer.batch, layer.filters, *layer.outputs))[[*layer.order]]
-    result = np.full(shape, -1, np.int32)
-    library.get_function(f"kernel{number}", query_imports=True)(
-        *map(tvm_ffi.from_dlpack, (*arguments, result))
-    )
-    return result.transpose(np.argsort(layer.order))
+        library.get_function(f"derive{number}", query_imports=True)(*tensors[1:3])
+    library.get_function(f"kernel{number}", query_imports=True)(*tensors)
+    return arguments[-1].transpose(np.argsort(layer.order))

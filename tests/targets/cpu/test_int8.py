@@ -10,27 +10,26 @@ import numpy as np
 import pytest
 import tvm_ffi
 
+import pipeline
 from pipeline.target_names import resolve_target
 from targets.cpu import instructions
-from targets.cpu.candidates import candidates
 from targets.cpu.kernels.int8 import panel_jobs
 from targets.cpu.kernels.int8.winograd_transforms import MAX_CHANNELS
 from targets.cpu.spec import CPU_LEVELS
-from tests.support.int8_layers import Layer, run_kernel, write_library
-
-# With sizes that no tile, word or vector divides.
-PICTURE = Layer(3, 20, (13, 11), taps=5, stride=2, pad=2, zero=114, is_planar=True)
-MATMUL = Layer(264, 300, (11,), dtype="int8", zero=-3, batch=3, is_dynamic=True)
-STRIDED = Layer(36, 70, (9, 7), stride=2, zero=200)
-GROUPED = Layer(10, 2, (3, 4, 5), taps=2, dilation=2, pad=1, groups=2, dtype="int8", zero=5)
-DEPTHWISE = Layer(19, 19, (6, 31), taps=3, pad=1, groups=19, zero=7)
-FEW_CHANNELS = Layer(5, 5, (9, 10), taps=5, stride=2, pad=2, groups=5, dtype="int8", zero=-128)
-SQUARES = Layer(18, 40, (13, 10), taps=3, pad=1, zero=255, batch=2, is_dynamic=True)
-
-
-def kernel_for(layer, cpu, words=""):
-    """The first candidate with these words in its name."""
-    return next(c for c in candidates(layer.task(), cpu, True) if words in c.name).build()
+from tests.support.int8_layers import (
+    DEPTHWISE,
+    FEW_CHANNELS,
+    GROUPED,
+    MATMUL,
+    PICTURE,
+    SQUARES,
+    STRIDED,
+    Layer,
+    kernel_for,
+    run_kernel,
+    write_library,
+)
+from tests.support.models import parse_model, run_onnxruntime
 
 
 def assert_exact(cases, cpu, folder):
@@ -120,3 +119,29 @@ def test_vnni_s_inner_loops_keep_their_sums_in_registers(tmp_path, level, produc
     for loop in loops:
         assert len(re.findall(product, loop, re.MULTILINE)) == sums
         assert not re.search("%rsp|vpaddd|vmovdqa", loop)
+
+
+def test_rounding_in_an_epilogue_equals_rounding_in_a_node_of_its_own():
+    """Halves make many ties, and the zero points are odd and even."""
+    random = np.random.default_rng(0)
+    model = parse_model(
+        """g (float[1,3,5,n] x) => (int8[?,?,?,?] y, float[?,?,?,?] z) {
+            q = QuantizeLinear(x, half, odd)
+            sums = ConvInteger <pads = [1, 1, 1, 1]> (q, w, odd)
+            f = Cast <to = 1> (sums)
+            a = QuantizeLinear(f, two, signed)
+            b = DequantizeLinear(a, half, signed)
+            c = QuantizeLinear(b, one, even)
+            y = MaxPool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> (c)
+            r = QuantizeLinear(x, half, even)
+            z = DequantizeLinear(r, two, signed) }""",
+        w=random.integers(-1, 2, (32, 3, 3, 3), np.int8), odd=np.uint8(131), signed=np.int8(-7),
+        even=np.int8(100), half=np.float32(0.5), one=np.float32(1), two=np.float32(2),
+    )  # fmt: skip
+    compiled = pipeline.compile(model, target="cpu", verify=False)
+    for width in (1, 37):
+        x = random.integers(-300, 300, (1, 3, 5, width)).astype(np.float32) / 4
+        x.flat[:4] = np.inf, -np.inf, 1e30, -0.25
+        expected = run_onnxruntime(model, {"x": x})
+        for name, result in compiled.run({"x": x}).items():
+            np.testing.assert_array_equal(result, expected[name])

@@ -36,8 +36,8 @@ from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors
 from targets.ir.conv_task import ConvTask
 from targets.ir.expressions import Buffer, Expr
 from targets.ir.rounding import ceil_div, round_up
-from targets.tir.arithmetic import Arithmetic, Cell
-from targets.tir.loops import either, let, when
+from targets.tir.arithmetic import Arithmetic, Cell, ramp
+from targets.tir.loops import either, let, repeat_while, when
 from targets.tir.scalars import clamp
 
 _LOW_BITS = 4
@@ -65,7 +65,7 @@ class CenteredProducts:
         self.tile_bytes = tile.rows * self._length
         # An odd number of cache lines, so that the records start in different cache sets. It has
         # room for steps of either size, so that the two can share it.
-        lines = ceil_div(1 + 6 * tile.rows + self.tile_bytes // 2, CACHE_LINE_FLOATS) | 1
+        lines = ceil_div(self._extra(0, 0) + self.tile_bytes // 2, CACHE_LINE_FLOATS) | 1
         self._record_words = lines * CACHE_LINE_FLOATS
 
     def pack(self, panels: np.ndarray) -> np.ndarray:
@@ -178,18 +178,21 @@ class CenteredProducts:
             is_split = tirx.NE(marks, steps.constant(0, step_type))
             kept = steps.materialize(tirx.Select(is_split, low, by_steps(whole)))
             vectors.store(staged, first + at, tirx.reinterpret(dtype, kept))
-            words = Vectors(vectors.lanes // WORD_BYTES)
-            highs = words.materialize(tirx.reinterpret(f"int32x{words.lanes}", high))
-            # Every step is written, and only those that are split are counted.
-            for step in range(steps.lanes):
+            highs, left = vectors.cell("uint8"), Arithmetic().cell("int32")
+            highs.set(high)
+            left.set(_as_bits(is_split, steps))
+            with repeat_while(left.get() > 0):
+                step = Arithmetic().materialize(
+                    tirx.call_llvm_pure_intrin("int32", "llvm.cttz", left.get(), tirx.const(True))
+                )
                 place = Arithmetic().materialize(record + self._extra(count.get(), row))
                 offset = (at // self._step + step) * (self.step_bytes // WORD_BYTES)
                 T.buffer_store(records, offset, [place])
                 for i in range(self._words):
-                    word = tirx.Shuffle([highs], [step * self._words + i])
+                    word = word_at(highs.buffer, step * self._step + i * WORD_BYTES)
                     T.buffer_store(records, word, [place + 1 + i])
-                mark = marks if steps.lanes == 1 else tirx.Shuffle([marks], [step])
-                count.set(count.get() + tirx.Cast("int32", tirx.NE(mark, tirx.const(0, step_type))))
+                count.set(count.get() + 1)
+                left.set(left.get() & (left.get() - 1))
 
         is_large = sizes >= vectors.constant(128, "uint8")
         has_large = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", is_large)
@@ -289,6 +292,15 @@ class AdaptiveProducts:
             lambda: by(self._long, each),
         )
         return [[cell.get() for cell in cells] for cells in sums]
+
+
+def _as_bits(conditions: Expr, vectors: Vectors) -> Expr:
+    """A bit for each lane."""
+    if vectors.lanes == 1:
+        return tirx.Cast("int32", conditions)
+    bits = vectors.constant(1, "int32") << ramp(0, vectors.lanes)
+    chosen = tirx.Select(conditions, bits, vectors.constant(0, "int32"))
+    return tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.or", chosen)
 
 
 def _pieces(length: int, lanes: int) -> Iterator[tuple[Expr, Vectors]]:

@@ -196,7 +196,7 @@ class _DepthwiseKernel:
     def _word(self, places: Sequence[Expr]) -> Expr:
         """A part that no line fills meets zero weights, so it may hold anything."""
         lanes, depth, dtype = self._vectors.lanes, self._depth, f"int32x{self._vectors.lanes}"
-        lines = [T.bind(self._line(at)) for at in places]
+        lines = [*map(self._line, places)]
         if len(lines) == 1:
             return tirx.Cast(dtype, self._recoding(lines[0]))
         lines += lines[-1:] * (depth - len(lines))
@@ -206,10 +206,9 @@ class _DepthwiseKernel:
 
     def _line(self, at: Expr) -> Expr:
         lanes, used = self._vectors.lanes, self._channels.used_lanes
-        if used == lanes:
-            return self._vectors.load(self._source, at)
-        own = [*range(lanes)]
-        return tirx.Shuffle([self._source[at + min(i, used - 1)] for i in own], own)
+        line = T.bind(Vectors(used).load(self._source, at))
+        repeated = [line] * ceil_div(lanes, used)
+        return line if used == lanes else tirx.Shuffle(repeated, [*range(lanes)])
 
     def _padded(self, word: Expr, inside: Expr) -> Expr:
         """With the zero point in the bits that are not `inside` the image."""

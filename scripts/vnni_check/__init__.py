@@ -1,0 +1,1 @@
+"""Run the kernels for AVX-512 VNNI on an emulated Tiger Lake."""
