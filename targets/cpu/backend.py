@@ -54,7 +54,6 @@ class CpuBackend:
             has_fixed_matmuls=True,
             has_blocks=True,
             lowers=lambda shape: gains_from_bf16(shape, cpu, options.uses_winograd),
-            has_int8=True,
         )
 
     def schedule_generic(self, module: tvm.IRModule) -> tvm.IRModule:

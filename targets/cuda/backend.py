@@ -54,7 +54,6 @@ class CudaBackend:
             compensates=gpu.gains_from_compensation,
             has_size_ranges=True,
             has_blocks=True,
-            has_int8=True,
             takes_prologue=takes_prologue,
             unranked=functools.partial(unranked_candidates, gpu=gpu),
         )

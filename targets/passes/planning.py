@@ -39,7 +39,7 @@ def fuse_epilogues(state: Compilation) -> None:
         kernels = state.backend.kernels
         unpacked = unpacked_values(plan.graph, state.module, kernels.has_blocks)
         plan.fusions = find_fusions(
-            plan.graph, plan.formulas, state.symbols, state.declines, unpacked, kernels.has_int8
+            plan.graph, plan.formulas, state.symbols, state.declines, unpacked
         )
 
 

@@ -84,7 +84,6 @@ def find_fusions(
     symbols: Symbols,
     declines: Declines,
     unpacked: UnpackedValues,
-    has_int8: bool,
 ) -> list[Fusion]:
     makers = {node.var: formula for node, formula in formulas.items()}
     anchors = []
@@ -94,7 +93,7 @@ def find_fusions(
         if node.op in _LAYERS and has_weights:
             with declines.catching(node.var):
                 anchor = _anchor(node, symbols, packed)
-                anchors.append(_on_bytes(anchor, makers, has_int8) if anchor.is_int8 else anchor)
+                anchors.append(_on_bytes(anchor, makers) if anchor.is_int8 else anchor)
     is_quantized = any(anchor.is_int8 for anchor in anchors)
     fusions: list[Fusion] = []
     claimed: set[Node] = set()
@@ -115,9 +114,9 @@ def find_fusions(
     return fusions
 
 
-def _on_bytes(anchor: Fusion, makers: Makers, has_int8: bool) -> Fusion:
+def _on_bytes(anchor: Fusion, makers: Makers) -> Fusion:
     (node,) = anchor.nodes
-    if not has_int8 or str(node.var.ty.dtype) != anchor.accumulator or not _has_weights(node):
+    if str(node.var.ty.dtype) != anchor.accumulator or not _has_weights(node):
         raise Declined("the convolution and matmul kernels do not take these integers")
     value, zero = bytes_of(anchor.source.value, makers)
     inlined = () if value.same_as(anchor.source.value) else (anchor.source.value,)

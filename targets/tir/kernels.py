@@ -90,8 +90,6 @@ class KernelLibrary:
     has_fixed_matmuls: bool = False
     # Whether it has kernels for a `ConvTask` with `blocks`.
     has_blocks: bool = False
-    # Whether it has int8 layers, and takes 8-bit tensors in any epilogue.
-    has_int8: bool = False
     # Whether an int8 layer of this shape can quantize its source as it reads it.
     takes_prologue: Callable[[ConvShape], bool] = lambda _: False
     # Whether a layer of this shape gains from a lower precision. None stands for weights in blocks.

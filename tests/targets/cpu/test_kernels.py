@@ -144,21 +144,23 @@ def test_library_functions_on_vectors_are_within_a_few_units_everywhere(dtype, n
         assert (np.signbit(ours) == np.signbit(exact))[is_number].all(), each
 
 
-def test_float64_and_quantized_products_use_the_matmul_kernel():
+def test_float64_products_and_those_of_computed_bytes_use_the_matmul_kernel():
     rng = np.random.default_rng(0)
     model = parse_model(
-        """g (double[n,37] a, uint8[n,37] b, uint8[1,6,9,11] x) => (y, z, c, d) {
+        """g (double[n,37] a, uint8[n,37] b, uint8[1,6,9,11] x, uint8[37,43] q,
+              uint8[10,3,3,3] k, uint8[6,1,3,3] e) => (y, z, c, d) {
             y = MatMul(a, w)  z = MatMulInteger(b, q, zero)
             c = ConvInteger <pads = [1,0,2,1], strides = [1,2], group = 2> (x, k, zero)
             d = ConvInteger <pads = [1,1,1,1], group = 6> (x, e, zero) }""",
-        w=rng.random((37, 43)), q=rng.integers(0, 256, (37, 43), "u1"), zero=np.uint8(255),
-        k=rng.integers(0, 256, (10, 3, 3, 3), "u1"), e=rng.integers(0, 256, (6, 1, 3, 3), "u1"),
+        w=rng.random((37, 43)), zero=np.uint8(255),
     )  # fmt: skip
     compiled = pipeline.compile(model, target="cpu", verify=False)
     assert sum(kernel.name.startswith("matmul") for kernel in compiled.kernels) == 3
     for rows in (1, 29):
         inputs = {"a": rng.random((rows, 37)), "b": rng.integers(0, 256, (rows, 37), "u1")}
-        inputs["x"] = rng.integers(0, 256, (1, 6, 9, 11), "u1")
+        inputs |= {
+            each.name: rng.integers(0, 256, each.shape, "u1") for each in compiled.inputs[2:]
+        }
         assert_close(compiled.run(inputs), run_onnxruntime(model, inputs), 1e-14)
 
 

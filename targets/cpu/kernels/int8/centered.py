@@ -84,7 +84,8 @@ class CenteredProducts:
     def extra_steps(self, slot: Slot) -> Expr:
         return Arithmetic().materialize(slot.buffers[1][slot.index * self._record_words])
 
-    def stage(self, index: Expr, slot: Slot) -> None:
+    def stage(self, index: Expr, slot: Slot, limit: int | None = None) -> None:
+        """With a `limit`, it gives up at the first row that has more extra steps than that."""
         rows, records = self._tile.rows, slot.buffers[1]
         record, scalars = let(slot.index * self._record_words), Arithmetic()
         counts, most = scalars.array("int32", rows), scalars.cell("int32")
@@ -92,7 +93,8 @@ class CenteredProducts:
         with T.serial(rows) as row:
             count = scalars.cell("int32")
             count.set(0)
-            self._stage_row(self.windows.pixel(index, rows, row), slot, record, row, count)
+            with when(limit is None or most.get() <= limit):
+                self._stage_row(self.windows.pixel(index, rows, row), slot, record, row, count)
             T.buffer_store(counts, count.get(), [row])
             most.set(tirx.max(most.get(), count.get()))
         T.buffer_store(records, most.get(), [record])
@@ -267,8 +269,8 @@ class AdaptiveProducts:
         return *self._long.allocate(tiles), T.alloc_buffer((tiles,), "int32")
 
     def stage(self, index: Expr, slot: Slot) -> None:
-        self._long.stage(index, slot)
-        is_wide = T.bind(self._long.extra_steps(slot) > self.steps // _LONG_STEPS_FOR_EACH_EXTRA)
+        self._long.stage(index, slot, limit := self.steps // _LONG_STEPS_FOR_EACH_EXTRA)
+        is_wide = T.bind(self._long.extra_steps(slot) > limit)
         T.buffer_store(slot.buffers[2], tirx.Cast("int32", is_wide), [slot.index])
         with when(is_wide):
             self._short.stage(index, slot)

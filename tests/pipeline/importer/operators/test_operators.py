@@ -175,7 +175,6 @@ def test_quantized_forms(check):
         f=rng.integers(0, 256, (4, 3, 3), np.uint8),
         m=rng.integers(0, 256, (9, 5), np.uint8),
         **scalars,
-        generic="QLinearConv",
     )
 
 

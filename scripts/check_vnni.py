@@ -1,6 +1,6 @@
 """Run the int8 kernels for AVX-512, with and without VNNI, on the Tiger Lake that Bochs emulates.
 
-    python -m scripts.vnni_check
+    PYTHONPATH=. python scripts/check_vnni.py
 
 Each kind of kernel must give exact sums. It needs
 `apt install bochs bochs-term bochsbios vgabios g++`.
@@ -12,9 +12,9 @@ fails only here, look for those in it first.
 import sys
 
 import numpy as np
+from bochs.bare_machine import Call, verdicts
 
 from pipeline.scratch import scratch_folder
-from scripts.vnni_check.bare_machine import Call, verdicts
 from targets.cpu.spec import CPU_LEVELS
 from tests.support import int8_layers as layers
 

@@ -1,0 +1,1 @@
+"""Run compiled kernels on a processor that Bochs emulates."""

@@ -1,1 +1,0 @@
-"""Run the kernels for AVX-512 VNNI on an emulated Tiger Lake."""
