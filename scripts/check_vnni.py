@@ -1,4 +1,4 @@
-"""Run the int8 kernels for AVX-512, with and without VNNI, on the Tiger Lake that Bochs emulates.
+"""Run the integer kernels for AVX-512, with and without VNNI, on the Tiger Lake in Bochs.
 
     PYTHONPATH=. python scripts/check_vnni.py
 
@@ -13,6 +13,7 @@ import sys
 
 import numpy as np
 from bochs.bare_machine import Call, verdicts
+from bochs.block_calls import block_calls
 
 from pipeline.scratch import scratch_folder
 from targets.cpu.spec import CPU_LEVELS
@@ -48,5 +49,13 @@ def is_exact(level: str) -> bool:
     return sum(found) == len(calls)
 
 
+def are_blocks_exact(level: str) -> bool:
+    functions, calls = block_calls(cpu := CPU_LEVELS[level])
+    with scratch_folder() as folder:
+        found = verdicts(functions, calls, cpu, "tigerlake", folder)
+    print(f"{level}: {sum(found)} of {len(calls)} calls with packed weights were right")
+    return sum(found) == len(calls)
+
+
 if __name__ == "__main__":
-    sys.exit(int(not all([*map(is_exact, CASES)])))
+    sys.exit(int(not all([*map(is_exact, CASES), *map(are_blocks_exact, CASES)])))
