@@ -165,3 +165,35 @@ def instruction_for(types: TaskTypes, cpu: CpuSpec) -> CpuInstruction:
 
 def pair_products_for(cpu: CpuSpec) -> PairProducts | None:
     return next((each for each in _PAIR_PRODUCTS if each.feature in cpu.features), None)
+
+
+# The lanes that `packed_by_avx2` makes one register of.
+AVX2_BYTES = 32
+
+
+def packs_by_avx2(cpu: CpuSpec) -> bool:
+    """AVX-512 and NEON narrow a register in an instruction or two anyway."""
+    return cpu.lanes == 8 and "avx2" in cpu.features
+
+
+def packed_by_avx2(floats: Expr, shift: int, dtype: DType) -> Expr:
+    """Rounded to even, moved by `shift` and saturated.
+
+    NaN, and what does not fit 32 bits, become the lowest byte.
+    """
+
+    def call(returned: str, name: str, *operands: Expr) -> Expr:
+        return T.bind(tirx.call_llvm_pure_intrin(returned, f"llvm.{name}", *operands))
+
+    def halves(start: int) -> Expr:
+        parts = (tirx.Shuffle([floats], [*range(at, at + 8)]) for at in (start, start + 8))
+        whole = (call("int32x8", "x86.avx.cvt.ps2dq.256", part) for part in parts)
+        packed = call("int16x16", "x86.avx2.packssdw", *whole)
+        return call("int16x16", "sadd.sat", packed, tirx.Broadcast(tirx.const(shift, "int16"), 16))
+
+    name, count = "x86.avx2.packuswb" if dtype == "uint8" else "x86.avx2.packsswb", lanes_of(floats)
+    starts = range(0, count, AVX2_BYTES)
+    registers = [call(f"{dtype}x32", name, halves(at), halves(at + 16)) for at in starts]
+    # Each half of a register was packed on its own.
+    order = [4 * word + i for word in (0, 4, 1, 5, 2, 6, 3, 7) for i in range(4)]
+    return T.bind(tirx.Shuffle(registers, [at + i for at in starts for i in order]))

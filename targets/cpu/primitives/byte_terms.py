@@ -49,6 +49,23 @@ def with_quick_bytes(value: Value) -> Value:
     return convert(value) if isinstance(value, Term) else value
 
 
+def before_saturating(value: Value) -> tuple[Value, int] | None:
+    """For a value that rounds to a byte: the float to round, and the shift to add.
+
+    The float may be NaN, or too low for the byte, wherever the result is the lowest byte.
+    """
+    if not (rounding := _rounding_in(value)):
+        return None
+    clamped = rounding.clamped
+    assert isinstance(clamped, Select) and isinstance(clamped.if_true, Select)
+    above, low = clamped.if_true, clamped.if_true.if_false
+    assert isinstance(low, Constant)
+    is_lowest = round(low.number) + rounding.shift == np.iinfo(dtype_of(value)).min
+    x, high = above.if_true if is_lowest else above, clamped.if_false
+    below = Select("float32", Binary(Op.LESS, "bool", high, x), high, x)
+    return with_quick_bytes(below), rounding.shift
+
+
 def _rounding_in(term: Value) -> _Rounding | None:
     if not isinstance(term, Cast) or term.dtype not in BYTE_TYPES:
         return None

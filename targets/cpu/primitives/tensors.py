@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from targets.cpu.primitives.byte_terms import with_quick_bytes
+from targets.cpu.instructions import AVX2_BYTES, packed_by_avx2, packs_by_avx2
+from targets.cpu.primitives.byte_terms import before_saturating, with_quick_bytes
 from targets.cpu.primitives.jobs import jobs
 from targets.cpu.primitives.recoding import Recoding
 from targets.cpu.primitives.vectors import Vectors, unpacked
+from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvTask, KernelOperand
 from targets.ir.dtypes import BF16
 from targets.ir.expressions import Buffer, Expr, in_kernel, type_of
@@ -150,12 +152,23 @@ class Pixel:
 
 
 class ResultWriter:
-    """Applies the epilogue to a vector of channels, and stores it. A vector spans one `run`."""
+    """Applies the epilogue to a vector of channels, and stores it. A vector spans one `run`.
 
-    def __init__(self, task: ConvTask, buffers: ConvBuffers, vectors: Vectors, run: int) -> None:
+    With the `cpu`, it may use that processor's own instructions to make bytes.
+    """
+
+    def __init__(
+        self,
+        task: ConvTask,
+        buffers: ConvBuffers,
+        vectors: Vectors,
+        run: int,
+        cpu: CpuSpec | None = None,
+    ) -> None:
         self._task, self._buffers, self._vectors = task, buffers, vectors
         self._run, self._used_lanes = run, min(run, vectors.lanes)
         self._epilogue = with_quick_bytes(task.epilogue)
+        self._saturated = before_saturating(task.epilogue) if cpu and packs_by_avx2(cpu) else None
 
     @property
     def is_brief(self) -> bool:
@@ -228,7 +241,12 @@ class ResultWriter:
             )
             for i, (buffer, stored) in tensors
         ]
-        value = apply_epilogue(self._epilogue, joined(values), operands, vectors)
+        if self._saturated and vectors.lanes % AVX2_BYTES == 0:
+            term, shift = self._saturated
+            floats = apply_epilogue(term, joined(values), operands, vectors)
+            value = packed_by_avx2(floats, shift, task.result.parameter.dtype)
+        else:
+            value = apply_epilogue(self._epilogue, joined(values), operands, vectors)
         placement, result = task.result.placement, self._buffers.result
         if task.result.parameter.dtype == BF16.dtype:
             value = T.bind(to_stored(vectors.materialize(value), BF16.dtype))

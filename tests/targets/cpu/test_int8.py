@@ -122,10 +122,10 @@ def test_vnni_s_inner_loops_keep_their_sums_in_registers(tmp_path, level, produc
 
 
 def test_rounding_in_an_epilogue_equals_rounding_in_a_node_of_its_own():
-    """Halves make many ties, and the zero points are odd and even."""
+    """Halves make many ties, and the zero points are odd and even. Infinity makes NaN of 0."""
     random = np.random.default_rng(0)
     model = parse_model(
-        """g (float[1,3,5,n] x) => (int8[?,?,?,?] y, float[?,?,?,?] z) {
+        """g (float[1,3,5,n] x) => (int8[?,?,?,?] y, float[?,?,?,?] z, uint8[?,?,?,?] u) {
             q = QuantizeLinear(x, half, odd)
             sums = ConvInteger <pads = [1, 1, 1, 1]> (q, w, odd)
             f = Cast <to = 1> (sums)
@@ -133,9 +133,15 @@ def test_rounding_in_an_epilogue_equals_rounding_in_a_node_of_its_own():
             b = DequantizeLinear(a, half, signed)
             c = QuantizeLinear(b, one, even)
             y = MaxPool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> (c)
+            others = ConvInteger(q, v, odd)
+            g = Cast <to = 1> (others)
+            h = Mul(g, wild)
+            u = QuantizeLinear(h, one, odd)
             r = QuantizeLinear(x, half, even)
             z = DequantizeLinear(r, two, signed) }""",
         w=random.integers(-1, 2, (32, 3, 3, 3), np.int8), odd=np.uint8(131), signed=np.int8(-7),
+        v=random.integers(-1, 2, (16, 3, 1, 1), np.int8),
+        wild=np.resize(np.float32([0.5, 1e30, np.inf, 300]), (16, 1, 1)),
         even=np.int8(100), half=np.float32(0.5), one=np.float32(1), two=np.float32(2),
     )  # fmt: skip
     compiled = pipeline.compile(model, target="cpu", verify=False)

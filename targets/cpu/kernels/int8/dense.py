@@ -52,7 +52,9 @@ class _DenseKernel:
     def emit(self, buffers: ConvBuffers) -> None:
         plan, shape = self._plan, self._shape
         self._buffers, self._pixels = buffers, in_kernel(shape.pixels)
-        self._writer = ResultWriter(self._task, buffers, self._filters.wide, shape.group_filters)
+        self._writer = ResultWriter(
+            self._task, buffers, self._filters.wide, shape.group_filters, self._cpu
+        )
         self._products.windows.prepare(buffers)
         work = shape.hinted.pixels * self.weight_count // (WORD_BYTES * self._cpu.lanes)
         is_worth_threads = work >= 2 * MIN_PARALLEL_WORK or not isinstance(self._pixels, int)

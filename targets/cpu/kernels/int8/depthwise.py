@@ -65,7 +65,7 @@ def depthwise_kernel(task: ConvTask, plan: StripPlan, cpu: CpuSpec) -> Kernel:
 
 class _DepthwiseKernel:
     def __init__(self, task: ConvTask, plan: StripPlan, cpu: CpuSpec) -> None:
-        self._task, self._shape, self._strip = task, task.shape, plan.strip
+        self._task, self._shape, self._strip, self._cpu = task, task.shape, plan.strip, cpu
         lanes = plan.lanes
         self._instruction, self._vectors = instruction_for(task.types, cpu), Vectors(lanes)
         self._depth = self._instruction.depth
@@ -95,7 +95,7 @@ class _DepthwiseKernel:
         shape, strip, across, lanes = self._shape, self._strip, self._across, self._vectors.lanes
         self._weights, wide = buffers.weights, Vectors(across * lanes)
         self._source, self._placement = channels_last_source(self._task, buffers)
-        writer = ResultWriter(self._task, buffers, wide, shape.channels)
+        writer = ResultWriter(self._task, buffers, wide, shape.channels, self._cpu)
         height, width = in_kernel(shape.rows.outputs), in_kernel(shape.columns.outputs)
         segment = max(1, SEGMENT_BYTES // (WORD_BYTES * wide.lanes * strip)) * strip
         segments = ceil_div(width, segment)

@@ -30,9 +30,8 @@ MAX_CHUNK_PIXELS = 128
 LINE_FILTERS = 64
 # Tiles for a dynamic number of pixels suit this many. Small multiples of 8 are the usual ones.
 DYNAMIC_PIXELS = 24
-# Centering a row pays from this many filters and this depth on. Steps of two words meet more values
-# that must be split, and pay only in large layers.
-MIN_CENTERED = {1: (64, 32), 2: (256, 256)}
+# From this many filters and this depth on, centering a row pays even if its values spread widely.
+MIN_CENTERED_FILTERS, MIN_CENTERED_DEPTH = 128, 24
 # Winograd's weights take memory, so its estimate must be under this share of the direct kernel's.
 WINOGRAD_MARGIN = 0.85
 
@@ -41,8 +40,8 @@ WINOGRAD_MARGIN = 0.85
 class DensePlan:
     """One job computes up to `blocks` register tiles of pixels by `panels`.
 
-    With `centered_words`, a step takes that many words of centered bytes. If the plan `gathers`,
-    each window is first staged as a row.
+    With `centered_words`, a step takes up to that many words of centered bytes. If the plan
+    `gathers`, each window is first staged as a row.
     """
 
     tile: RegisterTile
@@ -138,16 +137,14 @@ def _ways(task: ConvTask, cpu: CpuSpec, instruction: CpuInstruction) -> list[tup
     recoding = Recoding(task, instruction.left_bytes or "int16")
     # Staging a row is the quicker way to convert it, unless its neighbours share its bytes.
     gathers = shape.taps == 1 and Windows(task, recoding, instruction.depth).is_copied
+    # A small window of a picture wastes less of its pairs as one row.
+    gathers = gathers or (depth <= 32 and not instruction.left_bytes)
     plain = [(0, gathers), (0, not gathers)]
     if instruction.left_bytes or not pair_products_for(cpu):
         return plain
-
-    def pays(words: int) -> bool:
-        filters, least_depth = MIN_CENTERED[words]
-        return shape.filters >= filters and min(depth, 8 * shape.channels) >= least_depth
-
-    better = [(words, True) for words in (2, 1) if pays(words)]
-    return [*better, *plain, *((words, True) for words in (1, 2) if not pays(words))]
+    centered = [(2, True), (1, True)]
+    pays = shape.filters >= MIN_CENTERED_FILTERS and depth >= MIN_CENTERED_DEPTH
+    return [*centered, *plain] if pays else [*plain, *centered]
 
 
 def _ranked_tiles(

@@ -58,7 +58,7 @@ def _off_the_same_sets(size: int, dtype: str) -> int:
 
 class _WinogradKernel:
     def __init__(self, task: ConvTask, plan: WinogradPlan, cpu: CpuSpec) -> None:
-        self._task, self._shape, self._plan = task, task.shape, plan
+        self._task, self._shape, self._plan, self._cpu = task, task.shape, plan, cpu
         self._transforms, self._instruction = TRANSFORMS[plan.outputs], instruction_for(PAIRS, cpu)
         self._filters = FilterPanels(task.shape.filters, cpu.lanes, plan.tile.vectors)
         self._vectors, self._halves = Vectors(cpu.lanes), Vectors(2 * cpu.lanes)
@@ -104,7 +104,9 @@ class _WinogradKernel:
 
     def emit(self, buffers: ConvBuffers) -> None:
         plan, self._buffers = self._plan, buffers
-        self._writer = ResultWriter(self._task, buffers, self._filters.wide, self._shape.filters)
+        self._writer = ResultWriter(
+            self._task, buffers, self._filters.wide, self._shape.filters, self._cpu
+        )
         self._source, self._placement = channels_last_source(self._task, buffers)
         self._squares = buffers.batch * self._down * self._across
         dealer = PanelJobs(self, self._compute, self._filters.count, plan.panels, plan.blocks)
