@@ -14,7 +14,7 @@ from frontends.graph.entries import State
 from frontends.graph.traversal import names_read
 from frontends.protocol import Exported, ExportRequest
 from frontends.pytorch.eager.running import FlatModule, as_tensors, evaluating, to_numpy
-from frontends.pytorch.eager.stepping import stepping_form, trial
+from frontends.pytorch.eager.stepping import missed_by, stepping_form, trial
 from frontends.tracing.state import named_states, unsupported_state, with_states_declared
 from pipeline.errors import UnsupportedModelError
 
@@ -74,9 +74,13 @@ def export_stateful(
         raise unsupported_state(changed, "TorchScript hides how it changes", _BY_HAND)
     with evaluating(module):
         form = stepping_form(flat, arrays, left_out)
+        missed = missed_by(form, arrays) if form else []
+    prefix = "model." if isinstance(module, Wrapper) else ""
+    if missed:
+        missed = [name.removeprefix(prefix) for name in missed]
+        raise unsupported_state(missed, "its Python code decides on that", _BY_HAND)
     if form is None or not form.states:
         raise unsupported_state(changed, "that state grows, or is not all in tensors", _BY_HAND)
-    prefix = "model." if isinstance(module, Wrapper) else ""
     states = named_states(
         [kept.name.removeprefix(prefix) for kept in form.states],
         [to_numpy(kept.initial) for kept in form.states],

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from frontends.pytorch.eager.later_calls import what_matters_later
 from frontends.pytorch.eager.running import left_unchanged
 from frontends.pytorch.eager.snapshots import Member, Snapshot, WeightKeeper, is_same
 
@@ -64,7 +65,9 @@ def changes_that_matter(
             fresh = outputs_for(others)
         except Exception:  # It takes only certain values, which says nothing of state.
             return []
-    return [] if agree(fresh, second) and agree(fresh, later) else names
+    if not (agree(fresh, second) and agree(fresh, later)):
+        return names
+    return what_matters_later(module, lambda n: outputs_for(others if n % 2 else arrays), agree)
 
 
 def _first_to_differ(

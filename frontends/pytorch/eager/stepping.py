@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from frontends.pytorch.eager.later_calls import what_matters_later
 from frontends.pytorch.eager.running import FlatModule, as_tensors, left_unchanged, to_numpy
 from frontends.pytorch.eager.snapshots import Snapshot, WeightKeeper, is_same, members_of
 from frontends.pytorch.eager.state import agree, disturb, other_inputs
@@ -139,6 +140,17 @@ def stepping_form(
         Stepping(flat, (*states, started), after_a_call, has_first_call=True),
     )
     return next((f for f in forms if len(expected) > 1 and _gives(f, calls, expected)), None)
+
+
+def missed_by(form: Stepping, arrays: Sequence[np.ndarray]) -> list[str]:
+    """The names of members that are none of its states, but that a later result depends on."""
+    flat, inputs = form.flat, (arrays, other_inputs(arrays))
+
+    def call(number: int) -> list[np.ndarray]:
+        torch.default_generator.manual_seed(0)
+        return _copies(flat(*as_tensors(flat.model, inputs[number % 2])))
+
+    return what_matters_later(flat.model, call, agree, [state.name for state in form.states])
 
 
 def _copies(tensors: Tensors) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """What an export would change without a word: state, masked rows, and writes through views."""
 
+import collections
 import copy
 import tempfile
 from pathlib import Path
@@ -70,6 +71,8 @@ def in_a_weight(self, x):
 def with_a_hidden_pair(self, x):
     y, self.level = self.lstm(x[:, None], self.level)
     self.last, self.calls = y, self.calls + 1
+    if self.calls % 100 == 0:
+        self.report = y.mean()
     return y
 
 
@@ -83,6 +86,32 @@ def by_the_count(self, x):
     return x / self.level
 
 
+def cleared_now_and_then(self, x):
+    self.level += 1
+    is_due = self.level > 1 and not self.level % 5000
+    self.total = x if is_due else self.total + x
+    return self.total * 1
+
+
+def at_one_call(self, x):
+    self.level += 0.5
+    return -x if 2 * self.level == 300 else x
+
+
+def by_the_epoch(self, x):
+    self.level += 1
+    return x * (1, 2, 3, 4)[self.level // 10 % 4]
+
+
+def once_it_has(length):
+    def forward(self, x):
+        self.level.append(x)
+        self.total = self.total + x
+        return self.total + (self.level[0] if len(self.level) == length else 0)
+
+    return forward
+
+
 STATEFUL = {
     "buffer": Smoother,
     "attribute": Delay,
@@ -94,6 +123,11 @@ STATEFUL = {
 UNSUPPORTED = {
     "list": lambda: module_of(in_a_list, level=[]),
     "branch": lambda: module_of(after_a_warm_up, level=0),
+    "rare branch": lambda: module_of(cleared_now_and_then, level=0, total=torch.zeros(3, 4)),
+    "only a rare branch": lambda: module_of(at_one_call, level=0.0),
+    "slow index": lambda: module_of(by_the_epoch, level=0),
+    "full queue": lambda: module_of(once_it_has(500), level=collections.deque(maxlen=500), total=X),
+    "length": lambda: module_of(once_it_has(12), level=[], total=X),
     "script": lambda: torch.jit.script(Delay()),
 }
 
