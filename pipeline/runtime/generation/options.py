@@ -76,6 +76,10 @@ def options_from(keywords: Mapping[str, Any], defaults: Decoding) -> Options:
         (kind, least, most, allowed), value = _RANGES[name], given[name]
         if isinstance(value, bool) or not (isinstance(value, kind) and least <= value <= most):
             raise UsageError(f"{name} cannot be {value!r}.\nUse {allowed}.")
+        given[name] = int(value) if kind is Integral else float(value)  # numpy's may overflow.
+    for name in given.keys() & {"raw", "translate"}:
+        if given[name] not in (True, False):
+            raise UsageError(f"{name} cannot be {given[name]!r}.\nUse True or False.")
     if given.get("min_new_tokens", 0) > given.get("max_new_tokens", math.inf):
         raise UsageError("min_new_tokens is above max_new_tokens.\nLower it, or raise the other.")
     if "stop" in given:

@@ -29,15 +29,20 @@ def render_chat(
     """The text up to where the assistant's answer begins."""
     assert generation.chat_template is not None
     template = _compiled(generation.chat_template)
-    stated = [{key: value for key, value in each.items() if value is not None} for each in messages]
+    # Clients write every field, where templates ask `"tool_calls" in message`. But they also ask
+    # whether the content `is none`.
+    stated = [
+        {key: value for key, value in each.items() if value is not None or key == "content"}
+        for each in messages
+    ]
     defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
     try:
         # Through JSON, so that the template can reach no object of the caller's.
         variables = json.loads(json.dumps({**arguments, "messages": stated}))
         return template.render({**generation.special_tokens, **defaults, **variables})
-    except sandbox.SecurityError as error:
+    except (sandbox.SecurityError, RecursionError, MemoryError) as error:
         raise ModelError(
-            f"the model's chat template does something unsafe ({error}).\n"
+            f"the model's chat template does something unsafe ({error!r}).\n"
             "Give the prompt as raw text or as token ids."
         ) from error
     except (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:

@@ -16,6 +16,8 @@ from pipeline.runtime.format.signature import format_shape
 
 _BLOCK_SECONDS = 10
 _MOST_CHANNELS = 16
+# Floats may pass 1 by a little. Beyond this they are on the scale of integers, and give nonsense.
+_LOUDEST = 64
 _RATES = range(1000, 768_001)
 _KINDS = "Give a wav, flac, mp3 or ogg file, or an array with its rate, as (samples, 44100)."
 
@@ -75,6 +77,11 @@ def _converted(
         mono, is_empty = block.mean(axis=1) if block.shape[1] > 1 else block[:, 0], False
         if not np.isfinite(mono).all():
             raise InputError(f"{name} has samples that are not finite.\nRecord or save it again.")
+        if (peak := np.abs(mono).max()) > _LOUDEST:
+            raise InputError(
+                f"{name} has samples as large as {peak:.0f}, but floats go from -1 to 1.\n"
+                "Give them as the integers that they were, or divide those of 16 bits by 32768."
+            )
         yield resampler.resample_chunk(np.ascontiguousarray(mono)) if resampler else mono
     if is_empty:
         raise InputError(f"{name} holds no sound.\n{_KINDS}")

@@ -130,4 +130,6 @@ class State:
 
 def contents_of(state: State) -> tuple[dict[str, int], dict[str, np.ndarray]]:
     """The sizes that were given, and the tensors that have been used. This is not public."""
-    return dict(state._store.given), {name: state[name] for name in [*state._store.tensors]}
+    with (store := state._store).lock:  # Another thread's call must not come between two reads.
+        store.check_is_whole()
+        return dict(store.given), {name: tensor.read() for name, tensor in store.tensors.items()}

@@ -164,12 +164,25 @@ def test_bad_input_is_refused_before_the_stream_is_read(prompt, options, message
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "unsafe"),
         ("{% if %}", "cannot be read"),
     ],
 )
 def test_a_template_runs_in_a_sandbox(template, message):
     with pytest.raises(pipeline.PipelineError, match=message):
         chat_model(chat_template=template).generate("Hi")
+
+
+def test_a_template_sees_that_a_call_of_a_tool_has_no_content():
+    model = chat_model(chat_template="{{ 'call' if messages[0].content is none else 'x' }}")
+    message = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+    assert model.generate([message], max_new_tokens=0).prompt_tokens == len("call")
+
+
+def test_options_may_be_numpy_s_numbers():
+    model, options = chat_model(), {"max_new_tokens": 30, "seed": 1}
+    expected = model.generate("Hi", top_k=5, **options).tokens
+    assert model.generate("Hi", top_k=np.uint8(5), **options).tokens == expected
 
 
 def test_what_cannot_generate_points_to_what_can(tmp_path, cpu_artifact):

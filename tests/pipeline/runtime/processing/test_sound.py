@@ -54,6 +54,7 @@ def test_arrays_come_in_the_forms_of_the_usual_libraries():
         ("absent.wav", "No such file"), (b"not a sound", "ffmpeg"), (np.zeros(0), "no sound"),
         (np.array([np.nan]), "not finite"), ((np.zeros(9), 44.1), "not a sampling rate"),
         (np.zeros((80, 3000)), "is no sound"), (np.zeros(9, np.int64), "no usual range"),
+        (np.array([9000.0]), "32768"),
     ],
 )  # fmt: skip
 def test_what_is_no_sound_is_refused(source, message):
@@ -88,3 +89,12 @@ def test_a_long_pause_is_skipped_but_not_speech_that_is_quiet():
     recording.advance(19 * rate)
     recording.skip_pause()
     assert recording.is_last and not len(recording.window)
+
+
+def test_speech_under_a_loud_hum_is_no_pause():
+    rate = 8000
+    sound = 0.5 * np.sin(2 * np.pi * 50 * np.arange(80 * rate) / rate)
+    sound[40 * rate : 49 * rate] += 0.01 * tone(rate, 9) * (np.arange(9 * rate) % 3200 < 1600)
+    recording = Recording(iter([sound]), rate, 30 * rate)
+    recording.skip_pause()
+    np.testing.assert_array_equal(recording.window, sound[int(39.5 * rate) :][: 30 * rate])
