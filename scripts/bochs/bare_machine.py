@@ -1,5 +1,6 @@
 """Call compiled kernels in Bochs, with no operating system."""
 
+import os
 import re
 import struct
 import subprocess
@@ -81,7 +82,8 @@ def verdicts(
             "program",
         )
 
-    code = CpuBackend(cpu, BuildOptions(cpu)).machine_code(tvm.IRModule(functions))
+    options = BuildOptions(cpu, precision="bf16" if cpu.has_precision("bf16") else "fp32")
+    code = CpuBackend(cpu, options).machine_code(tvm.IRModule(functions))
     code.export_library(str(folder / "unused.so"), fcompile=link)
     run("objcopy", "-Obinary", "program", "program.bin")
     symbols = re.findall(r"(\w+) T __tvm_ffi_(\w+)", run("nm", "program"))
@@ -99,7 +101,7 @@ def verdicts(
     # Debian's Bochs starts in its debugger, and ends with an error even when it is asked to.
     printed = subprocess.run(
         ["bochs", "-q", "-f", "settings"], cwd=folder, input=b"continue\nquit\n",
-        capture_output=True, env={"PATH": "/usr/bin", "TERM": "vt100"},
+        capture_output=True, env={"PATH": os.environ["PATH"], "TERM": "vt100"},
     ).stdout  # fmt: skip
     return [word == b"right" for word in re.findall(rb"verdict: (\w+)", printed)]
 

@@ -1,0 +1,44 @@
+"""Calls of the bfloat16 kernels, on whole numbers, whose sums are exact before they are stored."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from bochs.bare_machine import Call
+from targets.cpu.candidates import candidates
+from targets.cpu.spec import CpuSpec
+from targets.ir.conv_task import epilogue_sum
+from targets.ir.dtypes import BF16, TaskTypes, stored_as
+from tests.support import int8_layers as layers
+
+# Each with the type of its source.
+_CASES = (
+    (layers.PICTURE, "float32"),
+    (layers.MATMUL, BF16.dtype),
+    (layers.STRIDED, BF16.dtype),
+    (layers.DEPTHWISE, BF16.dtype),
+    (layers.SQUARES, BF16.dtype),
+)
+
+
+def bf16_calls(cpu: CpuSpec) -> tuple[dict[str, tirx.PrimFunc], list[Call]]:
+    random, kernels, calls = np.random.default_rng(0), list[Any](), []
+    for layer, dtype in _CASES:
+        layer = replace(layer, dtype=dtype, zero=0)
+        task = layer.task()
+        result = replace(task.result, parameter=replace(task.result.parameter, dtype=BF16.dtype))
+        types = TaskTypes(BF16, "float32", BF16.dtype)
+        task = replace(task, epilogue=epilogue_sum("float32"), result=result, types=types)
+        kernel = next(candidates(task, cpu, allows_winograd=False)).build()
+        source, weights = (
+            random.integers(-99, 100, shape).astype(np.float32)
+            for shape in ((layer.batch, layer.channels, *layer.sizes), layer.weight_shape)
+        )
+        expected = stored_as(layer.sums(source, weights).transpose(layer.order), BF16.dtype)
+        *arguments, _ = layer.arguments(kernel, stored_as(source, dtype), weights)
+        room = np.zeros(expected.shape, expected.dtype)
+        calls.append(Call(f"kernel{len(kernels)}", [*arguments, room], expected))
+        kernels.append(kernel)
+    return layers.functions_of(kernels), calls
