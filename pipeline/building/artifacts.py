@@ -19,7 +19,7 @@ from pipeline.building.custom_kernels import may_import_torch, pack_expressions
 from pipeline.building.entries import declared_states, entry_builds, joined_entries
 from pipeline.building.key import build_key
 from pipeline.building.merging_plans import BuiltPlan, merged_entries, merged_plans
-from pipeline.building.options import options_to_record
+from pipeline.building.options import at_the_level_needed, options_to_record
 from pipeline.building.sizes import with_size_hints
 from pipeline.data.onnx_metadata import read_metadata, read_processing
 from pipeline.data.onnx_output import write_onnx
@@ -59,6 +59,7 @@ def build_artifact(
     progress: Progress,
 ) -> Artifact:
     """Builds the model, or takes it from the cache. The result is unverified and has no source."""
+    options = at_the_level_needed(options, model.reference.model)
     cache = None if options.emit else configured_cache()
     expressions = pack_expressions(model.definitions)
     if cache is None or not source_is_as_loaded():

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import typing
 import warnings
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ import onnx
 
 from frontends.graph.naming import unknown_name
 from frontends.graph.relax_node import node_operators
-from frontends.graph.traversal import all_nodes, nested_graphs
+from frontends.graph.traversal import all_nodes, model_nodes, nested_graphs
 from pipeline.errors import MachineError, UsageError
 from pipeline.runtime.devices import DeviceChoice
 from pipeline.runtime.format.manifest import Manifest
@@ -19,13 +20,14 @@ from pipeline.runtime.format.verdict import Divergence, Quantization
 from pipeline.runtime.host import cpu_features
 from pipeline.settings import MIXED_PRECISIONS, RECORDED_KEYWORDS, BuildSettings, PlannedSizes
 from pipeline.target_names import cuda_target, describe_target, resolve_target
-from targets.cpu.spec import BF16_LEVEL, CpuSpec, with_fast_bf16
+from targets.cpu.spec import BF16_LEVEL, CpuSpec, with_fast_bf16, without_unused_extension
 from targets.cuda.spec import FIRST_WITH, WITHOUT_A_GPU, CudaSpec, for_all
 from targets.ir.dtypes import Precision
 from targets.options import BuildOptions, Importer
 
 # Where a manifest's options name the layers that fell back from Winograd.
 DIRECT_LAYERS = "direct_layers"
+_QUANTIZED = re.compile("[Qq]uantize|Integer|NBits|^Q[A-Z]")
 
 
 def options_for_device(target: str, settings: BuildSettings, choice: DeviceChoice) -> BuildOptions:
@@ -150,7 +152,12 @@ def name_with_chips(label: str, named: str | None) -> str:
             wanted = {*cuda_target(label.partition(":")[2]).architectures}
             own = (c for c in chips.split(",") if wanted >= {*cuda_target(c).architectures})
             named = f"{kind}{colon}{','.join(own)}{at}{host}"
-        if resolve_target(named).label.partition("@")[0] == instructions:
+        found = resolve_target(named)
+        is_local = isinstance(found, CpuSpec) and found.processor
+        # Its extension depends on the model.
+        if is_local and label.partition("+")[0] == found.label.partition("+")[0]:
+            return named
+        if found.label.partition("@")[0] == instructions:
             return named
     return label
 
@@ -183,6 +190,15 @@ def check_kept_nodes(options: BuildOptions, model: onnx.ModelProto) -> None:
     for name in options.keep_fp32:
         if name not in names:
             raise unknown_name("node", name, names)
+
+
+def at_the_level_needed(options: BuildOptions, model: onnx.ModelProto) -> BuildOptions:
+    """A build for `cpu` then runs on processors that lack an extension which it would not use."""
+    if not isinstance(options.target, CpuSpec):
+        return options
+    is_quantized = any(_QUANTIZED.search(node.op_type) for node in model_nodes(model))
+    level = without_unused_extension(options.target, is_quantized, options.precision)
+    return dataclasses.replace(options, target=level)
 
 
 def with_inner_nodes_kept(options: BuildOptions, model: onnx.ModelProto) -> BuildOptions:

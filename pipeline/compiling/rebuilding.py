@@ -4,7 +4,12 @@ import dataclasses
 from typing import Any
 
 from frontends.graph.storage import DATA_FILE
-from pipeline.building.options import with_divergence, with_quantization, with_recorded
+from pipeline.building.options import (
+    build_options,
+    with_divergence,
+    with_quantization,
+    with_recorded,
+)
 from pipeline.compiling.single import CompileSettings, compile
 from pipeline.errors import UsageError
 from pipeline.loading import ModelOrPath, artifact_from, model_from
@@ -13,8 +18,7 @@ from pipeline.runtime.format.mappings import pieces
 from pipeline.runtime.format.verdict import Quantization
 from pipeline.runtime.model import Model, artifact_of
 from pipeline.scratch import scratch_folder
-from pipeline.settings import RECORDED_KEYWORDS, keywords_of
-from pipeline.target_names import resolve_target
+from pipeline.settings import RECORDED_KEYWORDS, BuildSettings, keywords_of
 
 
 @keywords_of(CompileSettings, recorded=RECORDED_KEYWORDS)
@@ -29,7 +33,7 @@ def rebuild(model: ModelOrPath, **keywords: Any) -> Model:
     verdict, keywords = _carried_over(old.manifest, keywords)
     options |= with_recorded(old.manifest, keywords)
     if verdict and verdict.precision == "auto":  # Another target may lack what it chose.
-        target = resolve_target(options["target"])
+        target = build_options(options["target"], BuildSettings(precision="auto")).target
         options |= {} if target.has_precision(verdict.floats) else {"precision": "fp32"}
     with scratch_folder() as folder:
         (folder / "model.onnx").write_bytes(source)

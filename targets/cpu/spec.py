@@ -88,6 +88,18 @@ def with_fast_bf16(cpu: CpuSpec, features: frozenset[str]) -> CpuSpec:
     return dataclasses.replace(cpu, name=BF16_LEVEL.name, features=BF16_LEVEL.features)
 
 
+def without_unused_extension(cpu: CpuSpec, is_quantized: bool, precision: str) -> CpuSpec:
+    """This machine's own `cpu`, at the lowest level that builds such a model as well."""
+    if not cpu.processor or cpu.name == cpu.base_level or precision == "bf16":
+        return cpu
+    level = (
+        best_level(cpu.machine, frozenset(cpu.features))
+        if is_quantized
+        else CPU_LEVELS[cpu.base_level]
+    )
+    return dataclasses.replace(cpu, name=level.name, features=level.features)
+
+
 def best_level(machine: str, features: frozenset[str]) -> CpuSpec:
     for spec in CPU_LEVELS.values():
         if spec.machine == machine and features.issuperset(spec.features):

@@ -1,8 +1,12 @@
+import dataclasses
+
 import pytest
 from hypothesis import settings
 
-from pipeline.building.options import build_options
+from pipeline.building.options import at_the_level_needed, build_options
 from pipeline.settings import BuildSettings
+from targets.cpu.spec import BF16_LEVEL
+from targets.options import BuildOptions
 from tests.support.candidates import built_with, tasks_of
 from tests.support.models import assert_close, parse_model, random_inputs, run_onnxruntime
 
@@ -53,3 +57,17 @@ def test_without_winograd_it_is_no_candidate_and_its_records_are_ignored():
     winograd = next(name for name in task.candidates if name.startswith("winograd"))
     (kernel,) = built_with(model, without, [(task, winograd), (plain, winograd)]).kernels
     assert (kernel.name, kernel.origin) == ("direct_conv_0", "rule")
+
+
+@pytest.mark.parametrize(
+    ("node", "precision", "level"),
+    [("Relu(x)", "fp32", "x86-64-v4"), ("QuantizeLinear(x, x)", "fp32", "x86-64-v4+vnni"),
+     ("Relu(x)", "bf16", "x86-64-v4+bf16")],
+)  # fmt: skip
+def test_a_build_for_this_processor_needs_only_the_extension_that_it_uses(node, precision, level):
+    local = dataclasses.replace(BF16_LEVEL, processor="Zen 4", l2_bytes=123)
+    model = parse_model(f"g (float x) => (y) {{ y = {node} }}")
+    found = at_the_level_needed(BuildOptions(local, precision=precision), model).target
+    assert (found.name, found.l2_bytes) == (level, 123)
+    assert ("avx512_vnni" in found.features) == ("+" in level)
+    assert at_the_level_needed(BuildOptions(BF16_LEVEL), model).target is BF16_LEVEL
