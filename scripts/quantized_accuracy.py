@@ -55,12 +55,13 @@ def measure(name: str, folder: Path, arguments: argparse.Namespace) -> list[str]
     files = {"int8": built(path, f"-int8-{arguments.max_error}", **options), "float32": built(path)}
     ours, floats = (pipeline.load(file, threads=arguments.threads) for file in files.values())
     if takes_pictures:
-        tests = map(floats.preprocess, write_crops("test", arguments.samples, folder / "test"))
+        crops = write_crops("test", arguments.samples, folder / "test")
+        tests = (floats.preprocess(crop) for crop in crops)
         timed = [floats.preprocess(next(calibration.iterdir()))]
     else:
         texts = sentences("test", arguments.samples)
         tests = (floats.preprocess(text=text) for text in texts)
-        timed = [floats.preprocess(text=texts[0]), floats.preprocess(text=texts[:32])]
+        timed = [floats.preprocess(text=texts[0]), floats.preprocess(text=[*texts[:32]])]
     pairs = [[model.run(feeds)[output][0] for model in (ours, floats)] for feeds in tests]
     found, right = np.array(pairs).transpose(1, 0, 2)
     speeds = []

@@ -31,6 +31,8 @@ from pipeline.runtime.format.verdict import KeptLayer, Reason
 # Layers that change precision together.
 Group = tuple[Layer, ...]
 FLOAT = "float"
+# Reading a weight from memory takes about as long as multiplying it with so many rows.
+_ROWS_FOR_A_READ = 8
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
@@ -170,7 +172,8 @@ class Int8(Quantizer):
             if layer.kind == "table" or not (seen := self._statistics.get(source_of(layer))):
                 return layer.size
             rows = seen.count / len(self._gauges.samples.calibration)
-            return layer.size * rows / math.prod(attribute(layer.node, "strides", ()))
+            rows /= math.prod(attribute(layer.node, "strides", ()))
+            return layer.size * (rows + _ROWS_FOR_A_READ)
 
         return [Rung("int8", 0, 1), Rung(FLOAT, sum(map(products, group)), 0)]
 
