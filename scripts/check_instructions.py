@@ -6,8 +6,8 @@ Each kind of kernel must give exact sums. It needs `apt install bochs bochs-term
 g++`. The default, Tiger Lake, has AVX-512 and its VNNI. Sapphire Rapids also has AVX-VNNI and
 AVX512-BF16, and needs Bochs 3.0, as in Debian 13.
 
-Bochs 2.7 itself gets `kshiftrw` by 15 wrong, and AVX-512's `vpinsrb` from memory. If a new kernel
-fails only here, look for those in it first.
+Bochs itself gets AVX-512's `vpinsrb` from memory wrong, and in 2.7 also `kshiftrw` by 15. If a new
+kernel fails only here, look for those in it first.
 """
 
 import argparse
