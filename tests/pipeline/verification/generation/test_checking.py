@@ -1,6 +1,11 @@
+import onnx
 import pytest
 
 import pipeline
+from frontends.huggingface.repository import Repository
+from frontends.protocol import ExportRequest
+from pipeline.cli.reports import build_report
+from pipeline.data.onnx_metadata import write_processing
 from pipeline.progress import silent
 from pipeline.runtime.model import artifact_of
 from pipeline.settings import CheckSettings
@@ -46,3 +51,16 @@ def test_a_build_whose_window_is_one_too_wide_fails(built):
                 attribute.i -= 1
         with pytest.raises(pipeline.VerificationError, match=r"logits on cpu .* at position 44"):
             check_generation(artifact, graph, GenerationCheck(), options, silent)
+
+
+def test_a_build_without_the_task_mentions_it(built, tmp_path):
+    from frontends.huggingface.declared import declared_by
+    from frontends.huggingface.loading import Loaded
+
+    graph = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 18]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
+    )
+    declared = declared_by(Loaded(built[0], Repository("")), ExportRequest(tmp_path), graph.graph)
+    write_processing(graph, declared.processing)
+    pipeline.compile(graph, target="cpu").save(path := tmp_path / "plain.tvmp")
+    assert "--task generate" in "".join(build_report(pipeline.load(path), path))
