@@ -139,29 +139,32 @@ def _export(
         tensors = list(named_leaves(results, tf.is_tensor).values())
         return [np.asarray(tensors[position]) for position in picked.values()]
 
-    if not (variables := assigned_variables(concrete)):
+    if not (assigned := assigned_variables(concrete)):
         return Exported(_converted(concrete, inputs, picked, request), run, FRAMEWORK, examples)
+    function, variables = as_function_of_state(concrete, assigned)
     values = [np.asarray(variable) for variable in variables]
     states = named_states([*map(name_of, variables)], values, [*names, *picked])
     own = (DeclaredInput(s.name, x.dtype, x.shape) for s, x in zip(states, values, strict=True))
     inputs = [*inputs, *own]
     nexts = {str(state.output): len(own_outputs) + i for i, state in enumerate(states)}
-    stepping = _traced(as_function_of_state(concrete, variables), inputs)
-    path = with_states_declared(_converted(stepping, inputs, picked | nexts, request), states)
+    path = _converted(_traced(function, inputs), inputs, picked | nexts, request)
 
     def run_from_state(feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
-        with values_kept(variables):
+        with values_kept(assigned):
             for state, variable in zip(states, variables, strict=True):
                 variable.assign(feeds[state.name])
             return [*run(feeds), *map(np.array, variables)]
 
     def run_calls(calls: Sequence[dict[str, np.ndarray]]) -> list[Sequence[np.ndarray]]:
         results: list[Sequence[np.ndarray]] = []
-        with values_kept(variables), contextlib.suppress(tf.errors.OpError):
+        with values_kept(assigned), contextlib.suppress(tf.errors.OpError):
             for feeds in calls:
                 results.append(run(feeds))
         return results
 
+    if not states:
+        return Exported(path, run_from_state, FRAMEWORK, examples)
+    path = with_states_declared(path, states)
     return Exported(path, run_from_state, FRAMEWORK, examples, run_calls=run_calls)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import graphlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -42,19 +42,30 @@ def assigned_variables(concrete: Any) -> list[Any]:
     return variables
 
 
-def as_function_of_state(concrete: Any, variables: Sequence[Any]) -> Callable[..., list[Any]]:
-    """What `tf.function` is to trace. It takes and gives their values after its other tensors."""
+def as_function_of_state(
+    concrete: Any, variables: Sequence[Any]
+) -> tuple[Callable[..., list[Any]], list[Any]]:
+    """What `tf.function` is to trace, and those of the assigned variables that reach a result.
+
+    It takes and gives their values after its other tensors. The others are no state: Keras draws
+    a recurrent layer's dropout masks, and so moves a seed, even where it does not use them.
+    """
     graph = convert_to_constants._run_inline_graph_optimization(concrete, False, True)
     inner = {id(outer): placeholder for outer, placeholder in concrete.graph.captures}
     handles = [inner[id(variable.handle)].op.name for variable in variables]
     pairs = zip(handles, variables, strict=True)
-    nexts = [_pass_as_value(graph, handle, variable) for handle, variable in pairs]
+    nexts = {handle: _pass_as_value(graph, handle, variable) for handle, variable in pairs}
+    reached = _nodes_read(graph, [tensor.name for tensor in concrete.outputs], nexts)
+    by_handle = dict(zip(handles, variables, strict=True))
+    states = {handle: each for handle, each in by_handle.items() if handle in reached}
+    fixed = {f"{handle}:0": by_handle[handle].numpy() for handle in handles if handle not in states}
     count = len(concrete.inputs) - len(concrete.captured_inputs)
     assigned = {id(variable.handle) for variable in variables}
 
     def function(*given: Any) -> list[Any]:
-        own = [*(x.name for x in concrete.inputs[:count]), *(f"{each}:0" for each in handles)]
+        own = [*(x.name for x in concrete.inputs[:count]), *(f"{each}:0" for each in states)]
         inputs = dict(zip(own, given, strict=True))
+        inputs |= {name: tf.constant(value) for name, value in fixed.items()}
         inputs |= {
             placeholder.name: tf.compat.v1.get_default_graph().capture(outer)
             for outer, placeholder in concrete.graph.captures
@@ -63,10 +74,22 @@ def as_function_of_state(concrete: Any, variables: Sequence[Any]) -> Callable[..
         for variable in concrete.variables:
             if id(variable.handle) not in assigned:
                 tf.compat.v1.get_default_graph().watch_variable(variable)
-        results = [*(tensor.name for tensor in concrete.outputs), *nexts]
+        results = [*(tensor.name for tensor in concrete.outputs), *map(nexts.get, states)]
         return [*map(tf.identity, tf.import_graph_def(graph, inputs, results, name="model"))]
 
-    return function
+    return function, [*states.values()]
+
+
+def _nodes_read(graph: Any, results: Sequence[str], nexts: Mapping[str, str]) -> set[str]:
+    """Those whose values reach the results, in this call or through a variable in a later one."""
+    sources = {node.name: [x for x in node.input if not x.startswith("^")] for node in graph.node}
+    sources |= {handle: [value] for handle, value in nexts.items()}
+    reached, pending = set(), [*results]
+    while pending:
+        if (name := _node_of(pending.pop())) not in reached:
+            reached.add(name)
+            pending += sources[name]
+    return reached
 
 
 def _pass_as_value(graph: Any, handle: str, variable: Any) -> str:
@@ -90,6 +113,9 @@ def _pass_as_value(graph: Any, handle: str, variable: Any) -> str:
         elif node.op == "AssignVariableOp":
             _become(node, "Identity", data[1:], T=dtype)
             value = node.name
+        elif node.op == "ResourceGather" and not node.attr["batch_dims"].i:
+            index = node.attr["Tindices"].type
+            _become(node, "Gather", [value, *data[1:]], Tparams=dtype, Tindices=index)
         elif node.op in _AS_VALUES:
             indices = {"Tindices": node.attr["Tindices"].type} if "Scatter" in node.op else {}
             _become(node, _AS_VALUES[node.op], [value, *data[1:]], T=dtype, **indices)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pipeline
+from frontends.graph.entries import read_entries
 from frontends.graph.storage import store_model
 from pipeline.data.onnx_signature import tensor_spec
 from pipeline.verification.entries import ReferenceCalls
@@ -46,6 +47,30 @@ def test_an_assigned_variable_becomes_a_state_and_keeps_its_value(is_saved, tmp_
     calls, x = ReferenceCalls(store_model(exported, tmp_path / "stored"), {}), np.float32([1, 2, 3])
     for _ in range(2):
         np.testing.assert_allclose(*calls.run({"x": x}).values(), source(x))
+
+
+def test_the_seed_of_unused_dropout_is_no_state():
+    original = keras.Sequential([keras.Input((3, 2)), keras.layers.SimpleRNN(4, dropout=0.2)])
+    seed = original.layers[0].cell.seed_generator.state
+    before = seed.numpy()
+    exported = pipeline.export(original)
+    assert len(exported.graph.input) == 1 and not read_entries(exported)
+    assert not any("Random" in node.op_type for node in exported.graph.node)
+    np.testing.assert_array_equal(seed, before)
+
+
+def test_a_state_may_be_gathered_from_and_may_matter_only_through_another(tmp_path):
+    ring, count = tf.Variable(tf.zeros((3, 2))), tf.Variable(0)
+
+    def source(x):
+        before = tf.gather(ring, [0, 2])
+        ring.scatter_nd_update([[count.assign_add(1) % 3]], [x])
+        return before + x
+
+    exported = pipeline.export(tf.function(source), input_shapes={"x": (2,)})
+    calls = ReferenceCalls(store_model(exported, tmp_path), {})
+    for x in np.arange(10, dtype="f").reshape(5, 2):
+        np.testing.assert_array_equal(*calls.run({"x": x}).values(), source(x))
 
 
 def test_an_assignment_in_a_branch_is_refused():
