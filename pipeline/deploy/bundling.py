@@ -82,12 +82,13 @@ _FOR_CUDA_FORMAT_1 = {
 class Bundled:
     """`folder` has the model's files. For a server, `why_no_batching` is None if it batches.
 
-    `example` has flags for its run.py.
+    `example` has flags for its run.py, and `cpp_example` is the C++ program that suits it.
     """
 
     folder: Path
     why_no_batching: str | None = None
     example: str = ""
+    cpp_example: str = "example model.tvmp"
 
 
 def bundle(
@@ -115,6 +116,7 @@ def write_bundle(model: ModelOrPath, folder: Path, server: str | None, name: str
     artifact = artifact_from(model)
     check_tvm_version(artifact.manifest)
     if server:
+        refuse_generation(artifact.manifest.generation, "a Triton bundle")
         artifact.require_stateless("a bundle for Triton")
         name = (origin.stem if origin else "model") if name is None else name
         check_model_name(name)
@@ -125,6 +127,8 @@ def write_bundle(model: ModelOrPath, folder: Path, server: str | None, name: str
             _for_programs(artifact),
             Bundled(folder, example=_example_flags(artifact.manifest)),
         )
+        if artifact.manifest.generation:
+            bundled = dataclasses.replace(bundled, cpp_example="step_tokens model.tvmp 20 1 2 3")
     write_folder(bundled.folder, contents, origin)
     return bundled
 
@@ -156,7 +160,6 @@ def _example_flags(manifest: Manifest) -> str:
 def _for_triton(artifact: Artifact, name: str) -> tuple[Contents, str | None]:
     from pipeline.deploy.batching.proof import why_no_batching  # It loads onnx, which is slow.
 
-    refuse_generation(artifact.manifest.generation, "a Triton bundle")
     reason, version = why_no_batching(artifact), Path("1")
     manifest = dataclasses.replace(artifact.manifest, independent_rows=reason is None)
     return {

@@ -49,7 +49,7 @@ def bundle_command(
         lines = [
             f"Wrote {output}. In it:",
             f"  Python  pip install -r requirements.txt && python run.py {example}",
-            "  C++     cmake -B build && cmake --build build && build/example model.tvmp",
+            f"  C++     cmake -B build && cmake --build build && build/{bundled.cpp_example}",
             "  Docker  docker build -t model .",
         ]
     if as_json:
