@@ -7,7 +7,7 @@ from targets.graph.symbols import Symbols, combined_hints
 from targets.link.emitting import emit
 from targets.link.weight_layouts import noting_layouts
 from targets.passes.compilation import Compilation
-from targets.plan.block_layers import unpacked_values
+from targets.plan.layers.blocks import unpacked_values
 from targets.plan.caches.lowering import cache_operation_of
 from targets.plan.fusion import find_fusions
 from targets.plan.kernel_calls import Calls, Kernels

@@ -21,7 +21,7 @@ from targets.ir.tasks import Declined
 from targets.ir.terms import Element, Shape, Size, Value
 from targets.ir.traversal import substituted
 from targets.ir.views import BATCH, CHANNEL, COLUMN, PLANE, ROW, View
-from targets.plan.block_layers import UnpackedValues
+from targets.plan.layers.blocks import UnpackedValues
 from targets.plan.formulas import Formula
 from targets.plan.packing import ComputedWeights, Weights
 from targets.plan.quantized import (
