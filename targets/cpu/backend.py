@@ -52,7 +52,6 @@ class CpuBackend:
             lambda task: candidates(task, cpu, options.uses_winograd),
             unranked=lambda task: unranked_candidates(task, cpu),
             has_fixed_matmuls=True,
-            has_blocks=True,
             lowers=lambda shape: gains_from_bf16(shape, cpu, options.uses_winograd),
         )
 

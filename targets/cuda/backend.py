@@ -53,7 +53,6 @@ class CudaBackend:
             functools.partial(candidates, gpu=gpu),
             compensates=gpu.gains_from_compensation,
             has_size_ranges=True,
-            has_blocks=True,
             takes_prologue=takes_prologue,
             unranked=functools.partial(unranked_candidates, gpu=gpu),
         )

@@ -7,10 +7,10 @@ from targets.graph.symbols import Symbols, combined_hints
 from targets.link.emitting import emit
 from targets.link.weight_layouts import noting_layouts
 from targets.passes.compilation import Compilation
-from targets.plan.layers.blocks import unpacked_values
 from targets.plan.caches.lowering import cache_operation_of
-from targets.plan.fusion import find_fusions
 from targets.plan.kernel_calls import Calls, Kernels
+from targets.plan.layers.blocks import unpacked_values
+from targets.plan.layers.epilogues import find_fusions
 from targets.plan.lowering import FunctionPlan, lowered_function
 from targets.plan.precision import Precisions, nodes_named
 from targets.plan.reading import computes, formula_of
@@ -36,8 +36,7 @@ def read_formulas(state: Compilation) -> None:
 def fuse_epilogues(state: Compilation) -> None:
     """Give each convolution, and each matmul with weights, the element-wise nodes after it."""
     for plan in state.plans.values():
-        kernels = state.backend.kernels
-        unpacked = unpacked_values(plan.graph, state.module, kernels.has_blocks)
+        unpacked = unpacked_values(plan.graph, state.module)
         plan.fusions = find_fusions(
             plan.graph, plan.formulas, state.symbols, state.declines, unpacked
         )

@@ -88,8 +88,6 @@ class KernelLibrary:
     candidates: Callable[[Task], Iterable[Candidate]]
     # Whether its matmul also takes the `FIXED_MATMUL_TYPES`.
     has_fixed_matmuls: bool = False
-    # Whether it has kernels for a `ConvTask` with `blocks`.
-    has_blocks: bool = False
     # Whether an int8 layer of this shape can quantize its source as it reads it.
     takes_prologue: Callable[[ConvShape], bool] = lambda _: False
     # Whether a layer of this shape gains from a lower precision. None stands for weights in blocks.

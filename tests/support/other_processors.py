@@ -55,12 +55,3 @@ def with_bf16(local):
     """With AVX-512's tiles, which LLVM fits to narrower vectors."""
     local = with_fast_bf16(local, cpu_features())
     return WithBf16(**vars(local) | {"lanes": 16, "vector_registers": 32, "processor": ""})
-
-
-class WithoutBlocks(CpuSpec):
-    def backend(self, options):
-        from targets.cpu.backend import CpuBackend
-
-        backend = CpuBackend(self, options)
-        backend.kernels = replace(backend.kernels, has_blocks=False)
-        return backend

@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import tvm
 from tvm import relax
 
@@ -11,16 +10,14 @@ from targets.ir.blocks.format import UNPACKS, BlockFormat, BlockLayout
 from targets.ir.blocks.weights import BlockWeights
 
 # [filters, channels, 1] weights, by the value that stands for them in the graph.
-UnpackedValues = dict[relax.Expr, BlockWeights | np.ndarray]
+UnpackedValues = dict[relax.Expr, BlockWeights]
 
 
-def unpacked_values(graph: Graph, module: tvm.IRModule, has_blocks: bool) -> UnpackedValues:
-    """A target whose kernels cannot read the blocks gets floats."""
+def unpacked_values(graph: Graph, module: tvm.IRModule) -> UnpackedValues:
     found: UnpackedValues = {}
     for node in graph.nodes:
         if node.op == "call_tir" and UNPACKS in (attributes := module[node.args[0]].attrs):
             kind = BlockFormat(**json.loads(str(attributes[UNPACKS])))
             (words,), (depth, filters) = node.args[1].fields, map(int, node.var.ty.shape)
-            weights = BlockWeights(BlockLayout(kind, filters, depth), array_of(words))
-            found[node.var] = weights if has_blocks else weights.dequantized()
+            found[node.var] = BlockWeights(BlockLayout(kind, filters, depth), array_of(words))
     return found

@@ -5,13 +5,11 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline.building import options as build_options
 from pipeline.runtime.format.artifact import read_artifact
 from tests.support import oracle
-from tests.support.block_weights import BlockLayer, side_by_side
+from tests.support.block_weights import BlockLayer
 from tests.support.kernels import kinds
 from tests.support.models import assert_close, parse_model
-from tests.support.other_processors import WithoutBlocks
 
 rng = np.random.default_rng(0)
 
@@ -133,10 +131,3 @@ def test_halves_a_vector_and_an_omitted_projection():
     nodes = layer.node("y", "x") + layer.node("omitted", "t", "", "bias")
     text = f"g (float16[40] x, float[2,40] t) => (y, omitted) {{ {nodes} }}"
     oracle.check("cpu", text, fraction=2e-3, bias=(20,), **weights)
-
-
-def test_a_target_without_such_kernels_gets_floats(monkeypatch):
-    local = build_options.resolve_target("cpu")
-    monkeypatch.setattr(build_options, "resolve_target", lambda *_: WithoutBlocks(**vars(local)))
-    model = side_by_side([BlockLayer(40, 20, block=16, zeros="packed")], 2)
-    assert kinds(oracle.assert_matches_onnxruntime("cpu", model)) == ["direct_conv"]
