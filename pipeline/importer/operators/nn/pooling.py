@@ -33,6 +33,8 @@ from targets.tir.scalars import (
 )
 
 _NO_POSITION = 2**62
+# A larger table of how many elements each window averages would swell the weights.
+_MOST_STORED_COUNTS = 1 << 16
 
 
 def _pooled(
@@ -155,11 +157,14 @@ def average_pool(
         return sums[index] / as_expression(count, x.dtype)
 
     sizes = [size for w in windows for size in (w.size, w.outputs, w.before, w.after)]
-    if node.builder.on_gpu or not is_static(sizes) or x.is_empty:
-        return compute(node.builder, "average", sums.shape, element)
-    by_axis = ([taps_counted(w, i) for i in range(w.outputs)] for w in windows)
-    counts = functools.reduce(np.multiply.outer, map(np.array, by_axis))
-    return sums / node.builder.known(counts if np.ptp(counts) else counts.max(), x.dtype)
+    if not node.builder.on_gpu and is_static(sizes) and not sums.is_empty:
+        by_axis = [np.array([taps_counted(w, i) for i in range(w.outputs)]) for w in windows]
+        # An axis on which all windows count alike is broadcast.
+        by_axis = [counts if np.ptp(counts) else counts[:1] for counts in by_axis]
+        if math.prod(map(len, by_axis)) <= _MOST_STORED_COUNTS:
+            counts = functools.reduce(np.multiply.outer, by_axis)
+            return sums / node.builder.known(counts if counts.size > 1 else counts.max(), x.dtype)
+    return compute(node.builder, "average", sums.shape, element)
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:
