@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from tvm import tirx
 
-from pipeline.importer.tensors.elementwise import Function, cast, mapped, narrowed
+from pipeline.importer.tensors.elementwise import Function, cast, mapped
 from pipeline.importer.tensors.failures import Unsupported
 from pipeline.importer.tensors.layout import concat, expand, narrow, replaced, reshape, unsqueeze
 from pipeline.importer.tensors.tensor import Quantization, Tensor
@@ -38,15 +38,19 @@ class _DequantizedConstant(Tensor):
 def dequantized(quantization: Quantization, dtype: str = "float32") -> Tensor:
     """The floats, with their `quantization` for a reader that can use the integers."""
     parts = quantization.integers, quantization.scale, quantization.zero
-    if all(part is None or part.is_constant for part in parts):
-        wide: Tensor = _DequantizedConstant(quantization, "float32")
-        if dtype == wide.dtype:
-            return wide
-        result = _DequantizedConstant(quantization, dtype)
-        result.builder.once(("widened", result), lambda: wide)
-        return result
-    wide = dataclasses.replace(_floats(quantization), quantization=quantization)
-    return wide if dtype == wide.dtype else narrowed(wide, dtype)
+    is_constant = all(part is None or part.is_constant for part in parts)
+
+    def floats(kind: str, compute: Callable[[], Tensor]) -> Tensor:
+        if is_constant:
+            return _DequantizedConstant(quantization, kind)
+        return dataclasses.replace(compute(), quantization=quantization)
+
+    wide = floats("float32", lambda: _floats(quantization))
+    if dtype == wide.dtype:
+        return wide
+    result = floats(dtype, lambda: cast(wide, dtype))
+    result.builder.once(("widened", result), lambda: wide)
+    return result
 
 
 def _floats(quantization: Quantization) -> Tensor:

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -47,6 +48,9 @@ from targets.tir.scalars import (
 # With fewer channels, a matmul's result costs more to store than to compute.
 _MIN_MATMUL_DEPTH = 4
 
+# Convolves the input with these filters. Its keywords are the attributes of a Conv.
+Convolve = Callable[..., Tensor]
+
 
 def _conv_transpose(
     node: Node,
@@ -63,7 +67,35 @@ def _conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    builder, taps = node.builder, filter_taps(x, weights, kernel_shape)
+    x, windows = transposed_windows(
+        x, weights, auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape,
+        output_padding=output_padding, output_shape=output_shape, pads=pads, strides=strides,
+    )  # fmt: skip
+    # The phases pad the input with zeros, which would make NaN of an infinite weight.
+    if weights.constant is None or not np.isfinite(weights.constant).all():
+        return biased(_by_gathering(x, weights, windows, group), bias)
+
+    def convolve(filters: np.ndarray, **attributes: Any) -> Tensor:
+        return conv(node, x, node.builder.known(filters), **attributes)
+
+    return by_phases(convolve, weights.constant, bias, windows, group)
+
+
+def transposed_windows(
+    x: Tensor,
+    weights: Tensor,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> tuple[Tensor, list[Window]]:
+    """The input, with as many channels as the weights expect, and the windows on the result."""
+    builder, taps = x.builder, filter_taps(x, weights, kernel_shape)
     rank, windows = len(taps), []
     builder.require(
         group > 0 and equal(weights.shape[0] % group, 0),
@@ -98,12 +130,20 @@ def _conv_transpose(
                 after,
             )
         )
-    # The phases pad the input with zeros, which would make NaN of an infinite weight.
-    if weights.constant is None or not np.isfinite(weights.constant).all():
-        return biased(_by_gathering(x, weights, windows, group), bias)
+    return x, windows
+
+
+def by_phases(
+    convolve: Convolve,
+    weights: np.ndarray,
+    bias: Tensor | None,
+    windows: Sequence[Window],
+    group: int,
+) -> Tensor:
+    """The transposed convolution, made of plain ones."""
     if all(w.stride == 1 or (w.dilation == 1 and w.taps % w.stride == 0) for w in windows):
-        return _by_equal_phases(node, x, weights.constant, bias, windows, group)
-    return biased(_by_unequal_phases(node, x, weights.constant, windows, group), bias)
+        return _by_equal_phases(convolve, weights, bias, windows, group)
+    return biased(_by_unequal_phases(convolve, weights, windows, group), bias)
 
 
 @dataclass(frozen=True)
@@ -128,8 +168,7 @@ def _phases(window: Window) -> list[_Phase]:
 
 
 def _convolved(
-    node: Node,
-    x: Tensor,
+    convolve: Convolve,
     weights: np.ndarray,
     windows: Sequence[Window],
     group: int,
@@ -147,12 +186,12 @@ def _convolved(
     taps = ordered.shape[-rank:]
     dilations = tuple(w.dilation // math.gcd(w.dilation, w.stride) for w in windows)
     pads = tuple((n - 1) * dilation for n, dilation in zip(taps, dilations, strict=True))
-    filters = node.builder.known(ordered.reshape(-1, channels, *taps))
-    return conv(node, x, filters, dilations=dilations, group=group, pads=pads * 2)
+    filters = ordered.reshape(-1, channels, *taps)
+    return convolve(filters, dilations=dilations, group=group, pads=pads * 2)
 
 
 def _by_unequal_phases(
-    node: Node, x: Tensor, weights: np.ndarray, windows: Sequence[Window], group: int
+    convolve: Convolve, weights: np.ndarray, windows: Sequence[Window], group: int
 ) -> Tensor:
     """One convolution for each size of filter that the phases have, and then they are interleaved.
 
@@ -164,7 +203,7 @@ def _by_unequal_phases(
         for own in phases
     ]
     parts = [
-        (chosen, _convolved(node, x, weights, windows, group, chosen))
+        (chosen, _convolved(convolve, weights, windows, group, chosen))
         for chosen in itertools.product(*by_length)
     ]
 
@@ -186,8 +225,9 @@ def _by_unequal_phases(
             value = guarded(all_of(*is_here), part[(image, own_channel, *at)], value)
         return value
 
-    shape = (x.shape[0], filters * group, *(w.size for w in windows))
-    return compute(node.builder, "interleave", shape, element, x.dtype)
+    _, first = parts[0]
+    shape = (first.shape[0], filters * group, *(w.size for w in windows))
+    return compute(first.builder, "interleave", shape, element, first.dtype)
 
 
 def _entry(table: list[int], position: Scalar) -> Scalar:
@@ -195,18 +235,16 @@ def _entry(table: list[int], position: Scalar) -> Scalar:
 
 
 def _by_equal_phases(
-    node: Node,
-    x: Tensor,
+    convolve: Convolve,
     weights: np.ndarray,
     bias: Tensor | None,
     windows: Sequence[Window],
     group: int,
 ) -> Tensor:
     """One convolution computes every phase, and its kernel can interleave them as it writes."""
-    builder, rank, strides = node.builder, len(windows), [w.stride for w in windows]
-    filters = weights.shape[1]
-    y = _convolved(node, x, weights, windows, group, [_phases(window) for window in windows])
-    batch, sizes = y.shape[0], y.shape[2:]
+    rank, strides, filters = len(windows), [w.stride for w in windows], weights.shape[1]
+    y = _convolved(convolve, weights, windows, group, [_phases(window) for window in windows])
+    builder, batch, sizes = y.builder, y.shape[0], y.shape[2:]
     blocks = reshape(y, (batch, group, *strides, filters, *sizes))
     mixed = transpose(
         blocks, (0, 1, 2 + rank, *(a for i in range(rank) for a in (3 + rank + i, 2 + i)))

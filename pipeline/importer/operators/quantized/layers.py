@@ -50,8 +50,12 @@ def _is_one_constant(zero: Zero) -> bool:
 
 
 def _source(x: Tensor, zero: Zero) -> Tensor:
-    """The planner finds the bytes and their zero point in this, so it is never computed."""
-    return x if zero is None else x.builder.once(("source", x, zero), lambda: centered(x, zero))
+    """The planner finds the bytes and their zero point in this, so it is never computed.
+
+    It looks only within one function, so a branch or a loop makes its own.
+    """
+    key = "source", x.builder.scope, x, zero
+    return x if zero is None else x.builder.once(key, lambda: centered(x, zero))
 
 
 def integer_matmul(a: Tensor, b: Tensor, a_zero: Zero, b_zero: Zero) -> Tensor:

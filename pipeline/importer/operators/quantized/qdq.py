@@ -14,6 +14,7 @@ import numpy as np
 from pipeline.importer.node import Converter, Node, in_float32
 from pipeline.importer.operators.math.linear_algebra import times
 from pipeline.importer.operators.nn.convolution import checked_windows
+from pipeline.importer.operators.nn.transposed_convolution import by_phases, transposed_windows
 from pipeline.importer.operators.quantized.layers import (
     centered_weights,
     integer_conv,
@@ -162,7 +163,8 @@ def _with_bias(sums: Tensor, scale: Tensor, bias: Tensor | None, axis: int, room
         return along(vector, axis, sums.rank)
 
     steps = bias and bias.quantization
-    if steps and _are_steps_of(steps, scale, room):
+    is_by_filter = all(alike([size], [1]) for size in scale.shape[: axis - sums.rank])
+    if steps and is_by_filter and _are_steps_of(steps, scale, room):
         return dequantized(Quantization(sums + placed(steps.integers), scale))
     result = dequantized(Quantization(sums, scale))
     return result if bias is None else result + placed(bias)
@@ -193,6 +195,29 @@ def _conv(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None, **attribu
     zero, group = source.zero and _one_number(source.zero), attributes.get("group", 1)
     sums = integer_conv(integers, filters.integers, zero, filters.zero, windows, group)
     each = along(filters.scale, 1, x.rank) if filters.scale.rank else filters.scale
+    return _with_bias(sums, _one_number(source.scale) * each, bias, 1, MAX_INT32 - largest)
+
+
+@in_float32
+def _conv_transpose(
+    node: Node, x: Tensor, weights: Tensor, bias: Tensor | None, **attributes: Any
+) -> Tensor | None:
+    source, filters = x.quantization, weights.quantization
+    if not (source and filters and _varies_only_along(source)):
+        return None
+    if (largest := _largest_sum(source, filters, 1)) is None:
+        return None
+    integers, windows = transposed_windows(source.integers, filters.integers, **attributes)
+    zero, group = source.zero and _one_number(source.zero), attributes.get("group", 1)
+
+    def convolve(phases: np.ndarray, **own: Any) -> Tensor:
+        steps, own_windows = checked_windows(integers, known := node.builder.known(phases), **own)
+        return integer_conv(steps, known, zero, None, own_windows, group)
+
+    whole = centered_weights(filters.integers, filters.zero)
+    sums, each = by_phases(convolve, whole, None, windows, group), filters.scale
+    if each.rank:  # The groups share their scales.
+        each = along(concat([flatten(each)] * group, 0), 1, x.rank)
     return _with_bias(sums, _one_number(source.scale) * each, bias, 1, MAX_INT32 - largest)
 
 
@@ -259,6 +284,7 @@ _INTEGER_FORMS: dict[str, Converter] = {
     "Clip": _clipped,
     "Concat": _joined,
     "Conv": _layer(_conv),
+    "ConvTranspose": _layer(_conv_transpose),
     "Gather": _gathered,
     "Gemm": _layer(_gemm),
     "MatMul": _layer(_matmul),

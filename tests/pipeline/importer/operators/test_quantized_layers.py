@@ -120,3 +120,54 @@ def test_quantizing_saturates_and_rounds_ties_to_even(check):
         fraction=0,
         s=np.float32(1), odd=np.uint8(3), signed=np.int8(-7), long=np.int16(1001),
     )  # fmt: skip
+
+
+def test_transposed_convolutions_multiply_integers(check):
+    model = check(
+        """g (uint8[n,6,3,4] q) => (a, b, c) {
+            x = DequantizeLinear(q, s, z)
+            even = DequantizeLinear <axis = 1> (twos, scales)
+            odd = DequantizeLinear(threes, s, z)
+            a = ConvTranspose <strides = [2, 2]> (x, even, scales)
+            b = ConvTranspose <strides = [2, 1], group = 2, pads = [1, 0, 0, 1]> (x, even)
+            c = ConvTranspose <strides = [2, 1], output_padding = [1, 0]> (x, odd) }""",
+        {"q": steps("uint8", 2, 6, 3, 4)},
+        fraction=0,
+        s=np.float32(2**-4), z=np.uint8(120), scales=powers_of_two(5),
+        twos=steps("int8", 6, 5, 2, 2), threes=steps("uint8", 6, 3, 3, 1) // 2 + 64,
+    )  # fmt: skip
+    assert "direct_conv" not in layers(model)
+
+
+def test_a_branch_multiplies_bytes_that_a_layer_before_it_read_too(check):
+    check(
+        """g (uint8[3,8] q, bool flag) => (int32[3,5] a, int32[3,5] b) {
+            a = MatMulInteger(q, m, z)
+            b = If(flag) <then_branch = t () => (int32[3,5] r) { r = MatMulInteger(q, n, z) },
+                          else_branch = e () => (int32[3,5] s) { s = Neg(a) }> }""",
+        {"q": steps("uint8", 3, 8), "flag": True},
+        m=steps("int8", 8, 5), n=steps("int8", 8, 5), z=np.uint8(9),
+    )  # fmt: skip
+
+
+def test_the_scales_of_rows_are_not_taken_for_those_of_a_bias(check):
+    check(
+        """g (int8[2,8] q) => (float[2,2] y) {
+            x = DequantizeLinear <axis = 0> (q, scales)  w = DequantizeLinear(m, one)
+            b = DequantizeLinear <axis = 0> (bias, scales)  y = Gemm(x, w, b) }""",
+        {"q": steps("int8", 2, 8)},
+        m=steps("int8", 8, 2), bias=np.array([900, -700], np.int32), one=np.float32(1),
+        scales=np.array([0.5, 2], np.float32),
+    )  # fmt: skip
+
+
+def test_bytes_with_a_float16_scale_stay_bytes_when_they_are_moved(check):
+    model = check(
+        """g (uint8[2,4,4] q) => (float16[2,5] y) {
+            x = DequantizeLinear(q, s, z)  rows = Flatten(x)
+            w = DequantizeLinear(m, s)  y = MatMul(rows, w) }""",
+        {"q": steps("uint8", 2, 4, 4)},
+        fraction=2e-3,
+        m=steps("int8", 16, 5), s=np.float16(2**-5), z=np.uint8(9),
+    )  # fmt: skip
+    assert not any("block" in kind for kind in layers(model))
