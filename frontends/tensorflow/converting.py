@@ -76,6 +76,7 @@ def convert(
                 options["output_names"] = list(dict.fromkeys(outputs.values()))
                 tf.import_graph_def(source, name="")
             converted = tfonnx.process_tf_graph(graph, **options)
+            _keep_float_biases(converted)
             with (request.folder / DATA_FILE).open("wb") as file:
                 optimized, storage = _optimized(converted, request), _WeightFile(file)
                 model = optimized.make_model("", external_tensor_storage=storage)
@@ -125,6 +126,15 @@ class _WeightFile:
         point_at(tensor, DATA_FILE, self._file.tell(), len(content))
         self._file.write(content)
         return onnx.helper.make_attribute("value", tensor)
+
+
+def _keep_float_biases(graph: Any) -> None:
+    """tf2onnx rounds all inputs of a dynamic-range layer to 8 bits, but TFLite spares the bias."""
+    for node in graph.get_nodes():
+        if node.type == "DequantizeLinear":
+            rounding = node.inputs[0]
+            if rounding.type == "DynamicQuantizeLinear" and rounding.inputs[0].is_const():
+                graph.replace_all_inputs(node.output[0], rounding.input[0])
 
 
 def _optimized(graph: Any, request: ExportRequest) -> Any:

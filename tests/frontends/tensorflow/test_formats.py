@@ -249,3 +249,17 @@ def test_keras_mobilenet_v2(assert_compiles_to, mobilenet):
     assert_no_transposes(
         assert_compiles_to(exported, {"image": x}, {"predictions": logits}, fraction=1e-4)
     )
+
+
+def test_a_dynamic_range_tflite_model_keeps_its_bias_in_floats(tmp_path):
+    model = keras.Sequential([keras.Input((64,), batch_size=1), dense := layers.Dense(32)])
+    dense.bias.assign(bias := np.geomspace(1e-3, 100, 32, dtype="f"))
+    converter = tf.lite.TFLiteConverter.from_keras_model(model)
+    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    (path := tmp_path / "m.tflite").write_bytes(converter.convert())
+    exported = pipeline.export(path, verify=False, simplify=False)
+    assert "DynamicQuantizeLinear" in {node.op_type for node in exported.graph.node}
+    (y,) = run_onnxruntime(
+        exported, {exported.graph.input[0].name: np.zeros((1, 64), "f")}
+    ).values()
+    np.testing.assert_allclose(y[0], bias, rtol=1e-6)
