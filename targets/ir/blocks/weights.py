@@ -111,6 +111,15 @@ class BlockWeights:
         zeros = given[0] if given else np.full(scales.shape, layout.format.middle, np.uint8)
         return Parts(by_filter(whole[..., layout.codes_start :]).view(np.uint8), scales, zeros)
 
+    def dequantized(self) -> np.ndarray:
+        """The float32 array that it stands for."""
+        (codes, scales, zeros), layout = self.parts(), self.layout
+        values = unpacked_codes(codes, layout.format.bits).astype(np.float32)
+        by_block = values.reshape(*scales.shape, -1)
+        by_block -= zeros[..., None]
+        by_block *= scales[..., None]
+        return values[:, : layout.depth, None]
+
     @functools.cached_property
     def largest(self) -> float:
         """A bound on the weights' magnitude."""
