@@ -29,6 +29,7 @@ from targets.ir.terms import (
 )
 from targets.ir.traversal import find_all, substituted, walk
 from targets.tir.evaluation import as_index
+from targets.tir.intrinsics import to_stored
 from targets.tir.kernels import Kernel
 from targets.tir.loops import kernel_function, let, positions, unravel_index, when
 from targets.tir.scalars import smaller
@@ -246,9 +247,9 @@ def _emit_interleaving(stage: Stage, buffers: list[Buffer], plan: FormulaPlan) -
             return
         values = [part.widened(stage.value) for part in parts]
         order = [i // count + i % count * lanes for i in range(count * lanes)]
-        mixed = tirx.Cast(f"{result.dtype}x{len(order)}", tirx.Shuffle(values, order))
-        start = parts[0].at_lane(0).value(stage.address)
-        Vectors(len(order)).store(result, start, mixed)
+        start, vectors = parts[0].at_lane(0).value(stage.address), Vectors(len(order))
+        mixed = vectors.materialize(tirx.Shuffle(values, order))
+        vectors.store(result, start, to_stored(mixed, str(result.dtype)))
 
     with jobs(in_kernel(volume(outer)) * spans, is_threaded) as job:
         part, job = unravel_index(job, spans)

@@ -51,6 +51,16 @@ def test_layers_of_every_kind_keep_their_tensors_in_16_bits(build):
         assert_close(compiled.run(inputs), run_onnxruntime(model, inputs), 0)
 
 
+def test_a_picture_s_planes_are_rounded_as_they_are_interleaved(build):
+    model = parse_model(
+        "g (float[1,4,9,11] x) => (y) { n = Sub(x, mean)  y = Conv(n, w) }",
+        mean=np.arange(4, dtype="f").reshape(4, 1, 1),
+        w=signs(16, 4, 3, 3),
+    )
+    inputs = {"x": RNG.integers(-2, 3, (1, 4, 9, 11)).astype("f")}
+    assert_close(build(model).run(inputs), run_onnxruntime(model, inputs), 0)
+
+
 def test_factors_are_rounded_to_the_nearest_and_sums_are_not(build):
     model = parse_model(
         "g (float[4,512] x) => (y) { y = MatMul(x, w) }", w=np.full((512, 8), 1 + 3 / 512, "f")
