@@ -90,20 +90,24 @@ def _what_changes(
         ], [
             name
             for name, old, now in pairs
-            if type(now) is type(old) in (list, collections.deque) and len(now) > len(old)
+            if isinstance(now, list | collections.deque | dict) and type(old) is type(now)
+            if len(now) > len(old) and "#" not in name and not name.endswith(".__dict__")
         ]
     return [], []
 
 
 def _fill(member: Member) -> None:
+    if isinstance(member.value, dict):
+        return
     length = min(getattr(member.value, "maxlen", None) or _LONG_LIST, _LONGEST_QUEUE)
     member.value.extend([member.value[-1]] * (length - len(member.value)))
 
 
 def _shorten(member: Member) -> None:
     """A module that waits for a certain length then never sees it."""
-    while len(member.value) > 2:
-        del member.value[0]
+    items = member.value
+    while len(items) > 2:
+        del items[next(iter(items)) if isinstance(items, dict) else 0]
 
 
 def _edits_of_counters() -> Iterator[Edit]:

@@ -103,13 +103,12 @@ class Snapshot:
         value = self.members[name].value if name in self.members else None
         return self.contents.get(id(value), value)
 
-    def changes(self) -> dict[str, Member]:
-        """Tensors and numbers that are new, or have other values now."""
+    def changes(self, kinds: Any = torch.Tensor | int | float) -> dict[str, Member]:
+        """Members of these kinds that are new, or have other values now."""
         return {
             name: member
             for name, member in members_of(self._module).items()
-            if isinstance(member.value, torch.Tensor | int | float)
-            and not is_same(self.value_of(name), member.value)
+            if isinstance(member.value, kinds) and not is_same(self.value_of(name), member.value)
         }
 
     def recorded_edits(self) -> Callable[[], None]:

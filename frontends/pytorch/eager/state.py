@@ -4,6 +4,7 @@ Writing is not enough: a module may count its calls, keep its last input or cach
 """
 
 import contextlib
+import enum
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,7 +46,7 @@ def changes_that_matter(
         with contextlib.suppress(Exception):  # A program may take only certain values.
             outputs_for(arrays)
         weights_written = {id(weight) for weight, _ in weights.written.values()}
-        names = [*start.changes()]
+        names = [*start.changes(torch.Tensor | int | float | str | enum.Enum | np.generic)]
         names += [name for name, w in module.named_parameters() if id(w) in weights_written]
         if not names:
             return []

@@ -103,9 +103,17 @@ def by_the_epoch(self, x):
     return x * (1, 2, 3, 4)[self.level // 10 % 4]
 
 
+def in_turns(self, x):
+    self.level = "even" if self.level == "odd" else "odd"
+    return -x if self.level == "odd" else x
+
+
 def once_it_has(length):
     def forward(self, x):
-        self.level.append(x)
+        if isinstance(self.level, dict):
+            self.level[len(self.level)] = x
+        else:
+            self.level.append(x)
         self.total = self.total + x
         return self.total + (self.level[0] if len(self.level) == length else 0)
 
@@ -128,6 +136,8 @@ UNSUPPORTED = {
     "slow index": lambda: module_of(by_the_epoch, level=0),
     "full queue": lambda: module_of(once_it_has(500), level=collections.deque(maxlen=500), total=X),
     "length": lambda: module_of(once_it_has(12), level=[], total=X),
+    "dict": lambda: module_of(once_it_has(12), level={}, total=X),
+    "text": lambda: module_of(in_turns, level="odd"),
     "script": lambda: torch.jit.script(Delay()),
 }
 
@@ -180,7 +190,7 @@ def test_state_that_no_tensor_can_hold_is_refused_by_name(kind):
     before = copy.deepcopy(module.level)
     with pytest.raises(pipeline.UnsupportedModelError, match=r'state.*"level.*\n.*as an input'):
         pipeline.export(module, example_inputs=X, verify=False)
-    torch.testing.assert_close([module.level], [before], rtol=0, atol=0)
+    assert repr(module.level) == repr(before)
 
 
 def test_a_cache_a_log_and_scratch_memory_are_no_state():
