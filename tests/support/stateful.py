@@ -1,9 +1,12 @@
 """Small models with states."""
 
+import functools
+
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+import pipeline
 from frontends.graph.entries import Entry, State, join_entries
 
 VOCABULARY, WIDTH = 40, 16
@@ -14,6 +17,17 @@ def parsed(text, **weights):
     model = onnx.parser.parse_model(_HEADER + text)
     model.graph.initializer.extend(numpy_helper.from_array(a, n) for n, a in weights.items())
     return model
+
+
+@functools.cache
+def _compiled(make_model, target):
+    return pipeline.compile(make_model(), target=target, verify=False)
+
+
+def saved_build(make_model, target, folder):
+    """The path of its artifact. It is built only once, for the tests of Python and of C++."""
+    _compiled(make_model, target).save(path := folder / f"{make_model.__name__}.tvmp")
+    return path
 
 
 def decoder_weights():

@@ -30,6 +30,7 @@ from tests.support.artifacts import (
 from tests.support.commands import tvm_pipeline
 from tests.support.cuda.emulated import FAULTY_HOPPER, faulty_emulator
 from tests.support.devices import HAS_GPU, needs_gpu, target_for
+from tests.support.generating import chat_model
 from tests.support.guarded import EVERY_OPERATOR, guarded_model
 from tests.support.manual import ROOT, examples_of
 from tests.support.models import (
@@ -459,11 +460,8 @@ def test_an_artifact_for_another_platform_is_not_bundled(cpu_artifact, tmp_path)
 
 @pytest.mark.parametrize("device", ["cpu", *GPUS])
 def test_cpp_keeps_copies_grows_and_resets_states(site, tmp_path, device):
-    paths = tmp_path / "decoder.tvmp", tmp_path / "swapping.tvmp"
-    for path, model in zip(
-        paths, (stateful.tiny_decoder(), stateful.swapping_model()), strict=True
-    ):
-        pipeline.compile(model, target=target_for(device), verify=False).save(path)
+    models = stateful.tiny_decoder, stateful.swapping_model
+    paths = [stateful.saved_build(model, target_for(device), tmp_path) for model in models]
     program = linked(site, (PROGRAMS / "states.cc").read_text(), tmp_path / "states")
     lines = execute(program, *paths, env=environment_for(device)).splitlines()
     source = np.array([[1, 2, 3], [4, 5, 6]])
@@ -478,7 +476,7 @@ def test_cpp_keeps_copies_grows_and_resets_states(site, tmp_path, device):
 
 
 def test_cpp_steps_a_language_model_past_its_first_capacity(site, tmp_path):
-    pipeline.compile(network.tiny_decoder(), target="cpu", verify=False).save(tmp_path / "m.tvmp")
+    chat_model().save(tmp_path / "m.tvmp")
     prompt = np.random.default_rng(0).integers(260, size=510).tolist()
     command = site / "service/build/step_tokens", tmp_path / "m.tvmp", 5
     expected = network.Reference().greedy(prompt, 5).argmax(1).tolist()

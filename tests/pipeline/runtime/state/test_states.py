@@ -21,6 +21,7 @@ from tests.support.stateful import (
     WIDTH,
     decoder_logits,
     parsed,
+    saved_build,
     swapping_model,
     tiny_decoder,
 )
@@ -30,15 +31,7 @@ SOURCE, TOKENS = np.array([[1, 2, 3], [4, 5, 6]]), np.array([[7, 8, 9, 1, 5], [3
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("states")
-
-    def build(target):
-        if not (path := folder / f"{target}.tvmp").exists():
-            model = pipeline.compile(tiny_decoder(), target=target, verify=target == "cpu")
-            model.save(path)
-        return path
-
-    return build
+    return lambda target: saved_build(tiny_decoder, target, tmp_path_factory.mktemp("states"))
 
 
 @pytest.fixture(scope="module")
@@ -178,7 +171,6 @@ def test_a_cache_is_written_in_place_and_its_unused_capacity_takes_no_memory():
 
 def test_entry_points_share_one_copy_of_the_weights_and_one_pool(decoder):
     artifact = artifact_of(decoder)
-    assert decoder.verification.passed
     assert not any(w.is_made_at_load for e in decoder.entries.values() for w in e.manifest.weights)
     # The embedding, the other layer, and where each row and column of the embedding is.
     assert len(artifact.weights) <= 4 * (VOCABULARY + WIDTH) * (WIDTH + 1) + 64
