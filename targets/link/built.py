@@ -56,8 +56,8 @@ class PackedTable:
     layout: WeightLayout
 
 
-# By the shape and the type of weights: digests that tell the ways in which they were packed.
-PackingDigests = dict[tuple[tuple[int, ...], str], set[bytes]]
+# By the shape of weights and a digest of some: digests of the ways in which they were packed.
+PackingDigests = dict[tuple[tuple[int, ...], bytes], set[bytes]]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Build a kernel for each distinct task, and write the calls of one Relax function."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from targets.ir.formula_task import FormulaTask, Parameter
 from targets.ir.indexing import product, static
 from targets.ir.tasks import Task
 from targets.link.built import Packings
-from targets.link.packings import kernel_sharing_weights
+from targets.link.packings import identity_of, kernel_packing_as
 from targets.plan.packing import ComputedWeights, Weights, packing_table, packing_task
 from targets.tir.device_layer import SCRATCH
 from targets.tir.kernels import Derivation, FirstLaunch, Kernel, KernelLibrary, Scratch
@@ -39,7 +39,7 @@ class Kernels:
         self.builder, self.library, self.symbols = relax.BlockBuilder(module), library, symbols
         self.tasks: dict[str, Task] = {}
         self._direct_layers, self._packings = direct_layers, packings
-        self._built: dict[tuple[Task, bool], tuple[Kernel, relax.GlobalVar]] = {}
+        self._built: dict[Hashable, tuple[Kernel, relax.GlobalVar, bytes]] = {}
 
     def for_task(
         self, task: Task, nodes: Iterable[str], weights: Weights | None = None
@@ -47,19 +47,26 @@ class Kernels:
         """`nodes` are those of the model that this call computes."""
         is_computed = isinstance(weights, ComputedWeights)
         is_direct = is_computed or any(node in self._direct_layers for node in nodes)
-        if (task, is_direct) not in self._built:
+        packings, wanted, own = self._packings, frozenset[bytes](), None
+        if packings and packings.has_others and isinstance(weights, np.ndarray):
+            identity = identity_of(weights)
+            wanted = frozenset(packings.earlier.get(identity, ()))
+            own = packings.own.setdefault(identity, set())
+        if (key := (task, is_direct, wanted)) not in self._built:
             candidates = self.library.candidates(task)
             allowed = (c for c in candidates if not (is_direct and c.name.startswith("winograd")))
-            if self._packings and self._packings.has_others and isinstance(weights, np.ndarray):
-                kernel = kernel_sharing_weights(
-                    allowed, self.library.unranked(task), weights, self._packings
-                )
+            if own is not None and isinstance(weights, np.ndarray):
+                unranked = self.library.unranked(task)
+                kernel, packing = kernel_packing_as(wanted, allowed, unranked, weights)
             else:
-                kernel = next(allowed).build()
+                kernel, packing = next(allowed).build(), b""
             name = self.builder.add_func(kernel.function, f"{kernel.name}_{len(self._built)}")
-            self._built[task, is_direct] = kernel, name
+            self._built[key] = kernel, name, packing
             self.tasks[name.name_hint] = task
-        return self._built[task, is_direct]
+        kernel, name, packing = self._built[key]
+        if own is not None:
+            own.add(packing)
+        return kernel, name
 
 
 class Calls:

@@ -9,11 +9,16 @@ import tvm
 from tvm import relax
 
 from targets.graph.nodes import array_of
+from targets.ir.indexing import product, size_hint
 from targets.ir.strided import dense_strides
 from targets.ir.terms import Shape, Symbol
 from targets.ir.views import CHANNEL, CHANNELS_LAST, Placement, View
 from targets.plan.fusion import Fusion, Read, is_indexable
 from targets.plan.packing import ComputedWeights, joined_filters
+
+# More large layers than this, such as the keys and values of every cross-attention, stay apart.
+# They would gain nothing, and all their results would be in memory at once.
+MOST_LARGE_SIBLINGS, LARGE_ELEMENTS = 4, 1 << 22
 
 
 def sibling_groups(
@@ -40,7 +45,9 @@ def sibling_groups(
 def _fits_together(group: Sequence[Fusion]) -> bool:
     filters = sum(fusion.shape.filters for fusion in group)
     weights = (filters, *group[0].weights.shape[1:])
-    return is_indexable(extents_of(group[0], filters)) and is_indexable(weights)
+    result = extents_of(group[0], filters)
+    is_hoard = len(group) > MOST_LARGE_SIBLINGS and size_hint(product(result)) > LARGE_ELEMENTS
+    return not is_hoard and is_indexable(result) and is_indexable(weights)
 
 
 def _placement(read: Read) -> Placement:

@@ -186,6 +186,18 @@ def test_entry_points_of_other_sizes_pack_their_weights_alike():
     np.testing.assert_allclose(model.state(w.T[:1], entry="one"), w.T[:1] @ w, atol=1e-4)
 
 
+def test_layers_of_one_shape_may_each_keep_a_packing_of_their_own():
+    w, v = np.random.default_rng(0).normal(size=(2, 64, 192)).astype("f")
+
+    def entry(name, rows, weights):
+        graph = parsed(f"g (float[{rows}, 64] x) => (y) {{ y = MatMul(x, w) }}", w=weights)
+        return Entry(name, graph)
+
+    entries = entry("a", 96, w), entry("b", 1, v), entry("c", 96, v), entry("d", 1, w)
+    model = pipeline.compile(join_entries(entries), target="cpu", verify=False)
+    assert len(artifact_of(model).weights) == w.nbytes + v.nbytes
+
+
 def test_threads_share_a_model_with_a_state_each(decoder):
     def last_logits(tokens):
         state = decoder.new_state(capacity=40)
