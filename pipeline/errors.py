@@ -57,13 +57,16 @@ class EmulatorError(InternalError):
 
 
 class VerificationError(PipelineError):
-    """The compiled model's outputs differ from the reference's. `verification` has the figures."""
+    """The compiled model's outputs differ from the reference's. `verification` has the figures.
+
+    `inputs` are those on which they differ, if one run showed it.
+    """
 
     exit_code = 1
 
-    def __init__(self, message: str, verification: Any = None) -> None:
+    def __init__(self, message: str, verification: Any = None, inputs: Any = None) -> None:
         super().__init__(message)
-        self.verification = verification
+        self.verification, self.inputs = verification, inputs
 
 
 class ModelWarning(UserWarning):

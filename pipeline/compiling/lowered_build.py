@@ -38,8 +38,8 @@ def lowered_and_built(
                 prepared.with_graph(lowered.graph), lowered.options, check, progress,
                 note if report else None,
             )  # fmt: skip
-        except VerificationError:
-            if lowering.tighten_floats():
+        except VerificationError as failure:
+            if lowering.tighten_floats(failure.inputs):
                 continue
             if report and shown:
                 report(*shown[0])

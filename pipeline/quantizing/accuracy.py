@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,8 @@ Run = Callable[[Arrays], Sequence[np.ndarray]]
 
 # The samples are few, so a choice must hold this many standard errors above their figure.
 _STANDARD_ERRORS = 2
+# The figure of at least so many samples is steady if its ceiling is this near.
+_FEWEST_STEADY, _STEADY = 8, 1.1
 _NOT_SCORES = re.compile("embed|feature|hidden|pool|state|vector", re.IGNORECASE)
 
 
@@ -48,8 +50,18 @@ class Yardstick:
     def has_scores(self) -> bool:
         return bool(self._scores)
 
-    def measure(self, run: Run) -> Measurement:
-        tallies = [_Tally(name, name in self._scores) for name in self._names]
+    def measure(self, run: Run, others: "Callable[[], Yardstick] | None" = None) -> Measurement:
+        """A few samples often hold most of the error, and a small set may have none of those.
+
+        So unless its figure is steady, the samples of `others` may raise the ceiling.
+        """
+        found = self._added_to(tallies := [_Tally(n, n in self._scores) for n in self._names], run)
+        is_steady = len(self.samples) >= _FEWEST_STEADY and found.ceiling <= _STEADY * found.error
+        if others is None or (is_steady and found.error):
+            return found
+        return replace(found, ceiling=max(found.ceiling, others()._added_to(tallies, run).ceiling))
+
+    def _added_to(self, tallies: Sequence["_Tally"], run: Run) -> Measurement:
         for sample, expected in zip(self.samples, self.expected, strict=True):
             for tally, found, right in zip(tallies, run(sample), expected, strict=True):
                 tally.add(found, right)
@@ -57,8 +69,8 @@ class Yardstick:
         bounded = [tally for tally in tallies if tally.is_float] or tallies
         return Measurement(
             tuple(tally.summary() for tally in tallies),
-            max(tally.error(0) for tally in bounded),
-            max(tally.error(_STANDARD_ERRORS) for tally in bounded),
+            max(tally.error() for tally in bounded),
+            max(tally.ceiling() for tally in bounded),
         )
 
 
@@ -95,20 +107,29 @@ class _Tally:
                 self._same_answers += int(same.sum())
                 self._answers += same.size
 
-    def error(self, standard_errors: float) -> float:
+    def error(self) -> float:
+        return self._as_error(_share(*np.sum(self._pairs, 0)))
+
+    def ceiling(self) -> float:
         errors, sizes = np.array(self._pairs).T
-        if not (math.isfinite(share := _share(errors.sum(), sizes.sum())) and share):
+        if not math.isfinite(share := _share(errors.sum(), sizes.sum())) or not share:
             return share
         # The standard error of a ratio of sums, by the delta method.
-        variance = np.square(errors - share * sizes).sum() * len(errors) / max(len(errors) - 1, 1)
-        return self._as_error(share + standard_errors * math.sqrt(variance) / sizes.sum())
+        deviations, freedom = (errors - share * sizes) / sizes.sum(), max(len(errors) - 1, 1)
+        if not (spread := float(np.linalg.norm(deviations))):
+            return self._as_error(share)
+        # The next terms of Student's quantile: for few samples, and for a long tail.
+        skew = max(float(np.sum((deviations / spread) ** 3)), 0)
+        z = _STANDARD_ERRORS
+        z_widened = z + (z**3 + z) / (4 * freedom) + skew * (2 * z**2 + 1) / 6
+        return self._as_error(share + z_widened * spread * math.sqrt(len(errors) / freedom))
 
     def _as_error(self, share: float) -> float:
         return math.sqrt(share) if self.is_float else float(share)
 
     def summary(self) -> OutputError:
         worst = self._as_error(max(_share(*pair) for pair in self._pairs))
-        figures = (each if math.isfinite(each) else None for each in (self.error(0), worst))
+        figures = (each if math.isfinite(each) else None for each in (self.error(), worst))
         agreement = self._same_answers / self._answers if self._answers else None
         return OutputError(self._name, next(figures), next(figures), agreement, self.is_float)
 

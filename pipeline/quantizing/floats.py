@@ -32,7 +32,7 @@ _EXCESS = 1.5
 class Floats:
     precision: str = "fp32"
     kept: tuple[str, ...] = ()
-    measurement: Measurement = dataclasses.field(default_factory=Measurement)
+    measurement: Measurement = dataclasses.field(default_factory=Measurement, compare=False)
 
 
 class FloatChooser:
@@ -62,7 +62,7 @@ class FloatChooser:
             if not lowered:
                 return Measurement()
             run = self._gauges.runner(self._rounded(precision, lowered))
-            found = self._gauges.held_out.measure(run)
+            found = self._gauges.measure(run)
             if found.ceiling > bound or self._would_verify(run, precision, strictness):
                 return found
             return dataclasses.replace(found, ceiling=_EXCESS * bound)
@@ -95,11 +95,10 @@ class FloatChooser:
 
     def _would_verify(self, run: Run, precision: str, strictness: float) -> bool:
         fraction = default_fraction(self._model, precision) * _TOLERANCE_SHARE / strictness
-        if (trial := self._gauges.trial) is None:
-            return True
-        (inputs,), (expected,) = trial.samples, trial.expected
         return all(
             compare_output("", found, right, Tolerance(fraction)).passed
+            for trial in self._gauges.trials
+            for inputs, expected in zip(trial.samples, trial.expected, strict=True)
             for found, right in zip(run(inputs), expected, strict=True)
             if right.dtype.kind == "f"
         )

@@ -118,7 +118,7 @@ class Quantizer(abc.ABC):
         def measure(choice: Mapping[Group, str]) -> Measurement:
             if all(each == FLOAT for each in choice.values()):
                 return Measurement()
-            return self._gauges.measure(self._written(choice))
+            return self._gauges.measure(self._gauges.runner(self._written(choice)))
 
         ladders = {group: self._rungs(group) for group in self._groups.values()}
         return Search(ladders, harm, measure, self._progress)

@@ -50,7 +50,7 @@ _SHORT_FLOATS = ("fp16", "bf16")
 _SHARE_OF_FLOATS = 0.6
 # Each build that fails takes the next of these. With the last, nothing is lowered.
 _STRICTNESS = (1, 1.3, 2, 4, math.inf)
-_FLOAT_STRICTNESS = (1, 4, math.inf)
+_FLOAT_STRICTNESS = (1, 1.3, 3, 10, math.inf)
 _WITH_INTEGERS = ("DequantizeLinear", "MatMulInteger", "MatMulNBits", "GatherBlockQuantized")
 
 
@@ -132,6 +132,7 @@ class Lowering:
         self._gauges = Gauges(graph, model.definitions, samples, self._folder)
         self._strictness, self._float_strictness = [*_STRICTNESS], [*_FLOAT_STRICTNESS]
         self._floats: Floats | None = None
+        self._failed_floats: list[Floats] = []
         self._is_quantized = is_quantized(graph.model) or any(
             node.op_type in _WITH_INTEGERS for node in model_nodes(graph.model)
         )
@@ -208,7 +209,11 @@ class Lowering:
         if not self._float_precisions or strictness == math.inf:
             return Floats()
         bound = self._bound * (_SHARE_OF_FLOATS if self._quantizer else 1)
-        return self._float_chooser.within(bound, strictness)
+        floats = self._float_chooser.within(bound, strictness)
+        if floats not in self._failed_floats:
+            return floats
+        del self._float_strictness[0]
+        return self._chosen_floats()
 
     def propose(self) -> Lowered:
         self._floats = floats = self._chosen_floats()
@@ -261,10 +266,16 @@ class Lowering:
             return ["no lower precision keeps the error within --max-error, so none is used."]
         return [f"no layer of the model gains from {verdict.precision}, so none is lowered."]
 
-    def tighten_floats(self) -> bool:
-        """After a build failed its verification. False if short floats cannot be the cause."""
+    def tighten_floats(self, inputs: Inputs | None) -> bool:
+        """After a build failed its verification on `inputs`, which later choices must pass.
+
+        False if short floats cannot be the cause.
+        """
         if self._floats is None or self._floats.precision == "fp32":
             return False
+        if inputs is not None:
+            self._gauges.add_trial(inputs)
+        self._failed_floats.append(self._floats)
         del self._float_strictness[0]
         return True
 

@@ -11,9 +11,10 @@ from pipeline.errors import InputError
 from pipeline.runtime.format.signature import TensorSpec
 
 
-def read_numpy(path: Path) -> np.ndarray | dict[str, np.ndarray]:
+def read_numpy(path: Path, mapped: bool = False) -> np.ndarray | dict[str, np.ndarray]:
+    """A `mapped` .npy file is read only as its parts are used."""
     try:
-        content = np.load(path, allow_pickle=False)
+        content = np.load(path, "r" if mapped else None, allow_pickle=False)
         if isinstance(content, np.ndarray):
             return content
         with content:

@@ -71,4 +71,4 @@ def check_artifact(
     overflow, advice = precision_advice(manifest, graph, definitions, sample)
     verification = dataclasses.replace(verification, reason=overflow)
     message = failure_message(artifact, verification, definitions, name, advice)
-    raise VerificationError(message, verification)
+    raise VerificationError(message, verification, sample.inputs)

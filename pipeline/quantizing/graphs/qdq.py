@@ -177,10 +177,11 @@ class QdqWriter:
         """
         maker = self._makers.get(name)
         if maker and is_replaced and (count := self._picked_inputs(maker, activation, layer)):
-            parts = (
-                self._rounded(each, activation, layer, self._has_one_reader(each))
-                for each in maker.input[:count]
-            )
+            rounded = {
+                each: self._rounded(each, activation, layer, self._has_one_reader(each))
+                for each in dict.fromkeys(maker.input[:count])
+            }
+            parts = (rounded[each] for each in maker.input[:count])
             name = self._write.add_like(maker, *parts, *maker.input[count:])
             self._write.name_last(maker.name)
         else:

@@ -6,10 +6,14 @@ import numpy as np
 
 from frontends.custom.definitions import Definitions
 from frontends.graph.storage import StoredModel
-from pipeline.errors import InputError
 from pipeline.progress import Progress
 from pipeline.quantizing.graphs.layers import Layer
-from pipeline.quantizing.samples.store import Arrays, OnDisk
+from pipeline.quantizing.samples.store import (
+    Arrays,
+    OnDisk,
+    blaming_the_samples,
+    refuse_unless_finite,
+)
 from pipeline.verification.oracle.parts import cut_part
 from pipeline.verification.oracle.reference import Reference
 
@@ -93,19 +97,11 @@ def gather_statistics(
     for number, sample in enumerate(samples):
         if number % 16 == 0:
             progress(f"calibrating ({number} of {len(samples)} samples)")
-        results = reference.run({name: sample[name] for name in read}) if reference else []
+        with blaming_the_samples():
+            results = reference.run({name: sample[name] for name in read}) if reference else []
         values = sample | dict(zip(inner, results, strict=True))
         for (name, _), statistics in found.items():
             statistics.add(values[name])
             if not statistics.is_finite:
-                _refuse_unless_finite(sample, name)
+                refuse_unless_finite(sample, f'the layer that reads "{name}"')
     return found
-
-
-def _refuse_unless_finite(sample: Arrays, reached: str) -> None:
-    for name, array in sample.items():
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
-            raise InputError(
-                f'a calibration sample has NaN or infinity in input "{name}", and it reaches the '
-                f'layer that reads "{reached}".\nLeave such samples out: integers cannot hold them.'
-            )

@@ -37,6 +37,7 @@ MOST_READ = 10_000
 _ENOUGH = 16
 # A batch of more bytes is cut too, since memory holds all the activations of one sample.
 _LARGEST_BATCH = 1 << 20
+_ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 
 
 def is_path(calibration: Any) -> bool:
@@ -91,9 +92,11 @@ def _doubts(samples: OnDisk[Arrays], reader: "_Reader") -> list[str]:
     if not samples and reader.unreadable:
         raise reader.unreadable[0]
     if len(samples) < 2:
+        spent = "" if samples else " A generator that has been read before is empty."
         raise InputError(
             f"the calibration data has {counted(len(samples), 'distinct sample')}, and some must "
-            "be held out to measure the error on.\nGive at least 2 real samples, and better 100."
+            "be held out to measure the error on.\n"
+            f"Give at least 2 real samples, and better 100.{spent}"
         )
     if len(samples) < _ENOUGH:
         return [f"{len(samples)} samples are too few to trust the scales or the error. Give 100."]
@@ -109,10 +112,13 @@ class _Reader:
         self._preprocessor = Preprocessor(self._specs, self._processing)
         self._ignored = read_ignored_inputs(model)
         self._takes_text = self._processing.tokenizer is not None
-        self._has_pictures = False
+        self._has_pictures = self._has_whole_batch = False
+        self._short_batches = 0
         self.unreadable: list[InputError] = []
 
     def notes(self) -> Iterator[str]:
+        if self._short_batches > 1:
+            yield f"{self._short_batches} batches were left out, being shorter than the model's."
         if self.unreadable:
             cause = str(self.unreadable[0]).splitlines()[0]
             yield f"{counted(len(self.unreadable), 'picture')} left out. The first: {cause}"
@@ -146,6 +152,7 @@ class _Reader:
         found = sorted(folder.rglob("*")) if self._takes_text else []
         shown = [x for x in found if not any(p[0] == "." for p in x.relative_to(folder).parts)]
         texts = [x for x in shown if x.suffix.lower() in text_files.SUFFIXES and x.is_file()]
+        texts = [x for x in texts if x.stem.lower() not in _ABOUT_THE_DATA]
         if arrays := [*filter(is_numpy, shown)]:
             return arrays
         return texts or folder_contents(folder).inputs
@@ -157,19 +164,32 @@ class _Reader:
             given = {name: value for name, value in given.items() if name not in self._ignored}
             check_names(self._specs, given)
             sample = {spec.name: as_input(spec, given[spec.name]) for spec in self._specs}
+            if self._has_whole_batch and self._is_short(sample):  # A loader's last one often is.
+                self._short_batches += 1
+                return []
             size = sum(array.nbytes for array in sample.values())
             parts = self.cut(sample, -(-size // _LARGEST_BATCH))
             check_shapes(self._specs, [array.shape for array in parts[0].values()])
         except InputError as error:
             raise InputError(f"{origin}: {error}") from error
+        self._has_whole_batch = True
         return parts
+
+    def _is_short(self, sample: Arrays) -> bool:
+        """Whether it has fewer rows than the model's fixed batch."""
+        return all(
+            array.ndim == len(spec.shape) > 1
+            and isinstance(spec.shape[0], int)
+            and len(array) < spec.shape[0]
+            for spec, array in zip(self._specs, sample.values(), strict=True)
+        )
 
     def _named(self, item: Any, is_text: bool) -> Mapping[str, Any]:
         words = item if isinstance(item, tuple) and item else (item,)
         if is_text or (self._takes_text and all(isinstance(each, str) for each in words)):
             return self._preprocessor.text_encoder.sample([item], truncate=True).inputs
         if is_path(item) and is_numpy(Path(item)):
-            content = read_numpy(Path(item))
+            content = read_numpy(Path(item), mapped=True)
             item = by_name(self._specs, content) if isinstance(content, dict) else content
         if is_path(item) or isinstance(item, Image.Image):
             return self._picture(item)

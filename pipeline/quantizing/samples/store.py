@@ -1,5 +1,6 @@
 """Keep a fair share of a stream of samples on disk, and hold some out of calibration."""
 
+import contextlib
 import hashlib
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,6 +9,9 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+
+from pipeline.errors import InputError
+from pipeline.verification.oracle.reference import ReferenceFailure
 
 Arrays = dict[str, np.ndarray]
 Item = TypeVar("Item")
@@ -96,6 +100,26 @@ def with_some_held_out(samples: OnDisk[Arrays], notes: Sequence[str] = ()) -> Sa
     return Samples(
         OnDisk(samples.path, others), OnDisk(samples.path, held_out), samples.first(0), tuple(notes)
     )
+
+
+@contextlib.contextmanager
+def blaming_the_samples() -> Iterator[None]:
+    """For running the float model on them."""
+    try:
+        yield
+    except ReferenceFailure as failure:
+        raise InputError(
+            f"on a calibration sample, {failure}\nGive only samples that the model runs on."
+        ) from failure
+
+
+def refuse_unless_finite(sample: Arrays, reached: str) -> None:
+    for name, array in sample.items():
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise InputError(
+                f'a calibration sample has NaN or infinity in input "{name}", and it reaches '
+                f"{reached}.\nLeave such samples out: no scale or error can be taken from them."
+            )
 
 
 def _digest(sample: Arrays) -> bytes:

@@ -4,6 +4,7 @@ import codecs
 import csv
 import itertools
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
@@ -19,6 +20,8 @@ _FIELDS = (
     ("premise", "hypothesis"), ("query", "passage"), ("text",), ("sentence",), ("content",),
     ("prompt",), ("query",), ("question",),
 )  # fmt: skip
+# A blank line, a comment, or Excel's note of the delimiter.
+_BEFORE_THE_HEADING = re.compile(r"\s*$|# |sep=.\s*$")
 
 
 def read_texts(path: Path) -> Iterator[Text]:
@@ -48,11 +51,15 @@ def _records(file: TextIO, suffix: str) -> Iterator[Any]:
     elif suffix in (".jsonl", ".ndjson"):
         yield from (json.loads(line) for line in file if line.strip())
     elif suffix in (".csv", ".tsv"):
-        heading = next((line for line in file if line.strip()), "")
+        heading = next((line for line in file if not _BEFORE_THE_HEADING.match(line)), "")
         delimiter = "\t" if suffix == ".tsv" else max(",;\t", key=heading.count)
         quoting: Any = csv.QUOTE_NONE if suffix == ".tsv" else csv.QUOTE_MINIMAL
         lines = itertools.chain([heading], file)
-        yield from csv.DictReader(lines, delimiter=delimiter, restval="", quoting=quoting)
+        rows = csv.DictReader(lines, delimiter=delimiter, restval="", quoting=quoting)
+        for row in rows:
+            if len(names := rows.fieldnames or ()) == 1:  # Nobody quotes the commas of one column.
+                row[names[0]] = delimiter.join([row[names[0]], *row.pop(None, ())])
+            yield row
     else:
         yield from file
 
@@ -61,8 +68,10 @@ def _text_of(record: Any, path: Path) -> Text:
     if isinstance(record, str):
         return record.strip()
     fields = record if isinstance(record, Mapping) else {}
-    texts = {str(name).strip().lower(): x for name, x in fields.items() if isinstance(x, str)}
-    only = tuple(texts) if len(texts) == 1 else ()
+    values = {str(name).strip().lower(): x for name, x in fields.items()}
+    texts = {name: x or "" for name, x in values.items() if isinstance(x, str | None)}
+    strings = [name for name, x in values.items() if isinstance(x, str)]
+    only = tuple(strings or texts) if len(strings or texts) == 1 else ()
     if not (names := next((each for each in _FIELDS if texts.keys() >= {*each}), only)):
         raise InputError(
             f"it is unclear which field of {path} is the text. It has {listed(map(str, fields))}.\n"

@@ -153,3 +153,28 @@ def test_a_float16_model_and_a_table():
     onnx.checker.check_model(quantized, full_check=True)
     assert verdict.layers == {"int8": 2} and quantized.ByteSize() < 0.6 * model.ByteSize()
     assert 0 < verdict.outputs[0].error < 0.02
+
+
+def test_a_nan_is_named_whether_or_not_its_sample_is_held_out():
+    for position in range(8):
+        given = [*samples(20, 2, 128)]
+        given[position]["x"][0, 0] = np.nan
+        with pytest.raises(pipeline.InputError, match='NaN or infinity in input "x"'):
+            exported(perceptron(), calibration=given)
+
+
+def test_a_sample_that_the_model_cannot_run_is_blamed():
+    model = parse_model("g (int64[n] x) => (y) { y = Gather(table, x) }", table=(1024, 64))
+    with pytest.raises(pipeline.InputError, match="on a calibration sample"):
+        exported(model, calibration={"x": np.arange(2048)})
+
+
+def test_a_pooling_that_is_joined_with_itself():
+    model = parse_model(
+        """g (float[n,16,8,8] x) => (y) { a = Conv(x, w0)  p = MaxPool <kernel_shape = [2,2]> (a)
+            c = Concat <axis = 1> (p, p)  y = Conv(c, w1) }""",
+        w0=(16, 16, 3, 3), w1=(32, 32, 3, 3),
+    )  # fmt: skip
+    quantized, verdict = exported(model, calibration=samples(20, 1, 16, 8, 8))
+    assert verdict.layers == {"int8": 2}
+    assert error_on(next(samples(1, 8, 16, 8, 8, seed=1)), quantized, model) < 0.05

@@ -6,6 +6,8 @@ import pytest
 from PIL import Image
 
 import pipeline
+from pipeline.compiling import lowered_build
+from pipeline.errors import ModelWarning
 from tests.support.commands import in_process
 from tests.support.devices import CUDA
 from tests.support.models import parse_model
@@ -67,6 +69,37 @@ def test_auto_keeps_the_nodes_that_overflow_fp16_without_a_bisection():
     assert error_of(built.run(inputs), model, inputs) == pytest.approx(
         verdict.outputs[0].error, 0.5
     )
+
+
+def test_auto_learns_from_the_inputs_that_verification_fails_on():
+    """Only a long input overflows fp16, and the first choice is made on a short one."""
+    model = parse_model(
+        """g (float[n,16] x) => (float[n,16] y) {
+            [first] a = MatMul(x, w0)  s = Shape <end = 1> (x)  f = Cast <to = 1> (s)
+            f2 = Mul(f, f)  f4 = Mul(f2, f2)  [scale] b = Mul(a, f4)
+            [second] c = MatMul(b, w1)  y = Div(c, f4) }""",
+        w0=(16, 16), w1=(16, 16),
+    )  # fmt: skip
+    built = pipeline.compile(model, target=CUDA, device="emulator", precision="auto")
+    verdict, inputs = built.verification.quantization, next(samples(1, 40, 16))
+    assert built.verification.passed and verdict.floats == "fp16"
+    assert "second" in kept(verdict) and "first" not in kept(verdict)
+    assert error_of(built.run(inputs), model, inputs) < 0.002
+
+
+def test_a_build_that_misses_the_bound_is_chosen_again(monkeypatch):
+    def on_a_worse_device(artifact, check):
+        run, device = on_device(artifact, check)
+        return lambda inputs: [run(inputs)[0] * np.float32(1.1)], device
+
+    on_device = lowered_build._on_device
+    monkeypatch.setattr(lowered_build, "_on_device", on_a_worse_device)
+    model = parse_model("g (float[4,128] x) => (hidden) { hidden = MatMul(x, w) }", w=(128, 128))
+    with pytest.warns(ModelWarning, match="no lower precision keeps the error"):
+        built = pipeline.compile(
+            model, target="cpu", precision="int8", calibration=samples(20, 4, 128)
+        )
+    assert built.verification.passed and not built.verification.quantization.layers
 
 
 def test_auto_mixes_int8_with_fp16_on_cuda():

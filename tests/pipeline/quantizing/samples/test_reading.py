@@ -50,6 +50,21 @@ def test_one_file_of_many_rows_is_cut_into_samples(tmp_path, batch, shape):
     assert len(np.unique(np.vstack(arrays), axis=0)) == 64
 
 
+def test_a_large_npy_file_is_not_read_whole(tmp_path):
+    np.save(path := tmp_path / "all.npy", np.random.default_rng(0).random((64, 50_000), "f"))
+    tracemalloc.start()
+    found = read_samples(path, taking("float[1,50000] x"), tmp_path, silent)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(found.held_out) == 16 and peak < path.stat().st_size / 4
+
+
+def test_a_loaders_short_last_batch_is_left_out(tmp_path):
+    stream = [*samples(20, 8, 4), *samples(1, 3, 4)]
+    found = read_samples(stream, taking("float[8,4] x"), tmp_path, silent)
+    assert (len(found.calibration), len(found.held_out), found.notes) == (15, 5, ())
+
+
 def test_bad_samples_are_named(tmp_path):
     model = taking("float[1,4] x")
     for stream, message in [
@@ -78,6 +93,7 @@ def test_a_folder_of_text_goes_through_the_models_tokenizer(tmp_path):
     (folder := tmp_path / "texts").mkdir()
     (folder / "a.txt").write_text("a\nbb\n\nfar too long\n")
     (folder / ".hidden.txt").write_text("ccc")
+    (folder / "README.txt").write_text("ddd")
     found = read_samples(folder, model, tmp_path, silent)
     assert sorted(x["x"].size for x in (*found.calibration, *found.held_out)) == [1, 2, 4]
 
@@ -91,6 +107,9 @@ def test_a_folder_of_text_goes_through_the_models_tokenizer(tmp_path):
         ("a.json", '["One, two", {"review": "Três", "stars": 3}]'.encode()),
         ("a.csv", '\ufeffLabel,Text\r\n0,"One, two"\r\n1,Três\r\n'.encode()),
         ("a.csv", "sentence;label\nOne, two;0\nTrês;1\n;\n".encode()),
+        ("a.csv", "# From a shop\ntext\nOne, two\nTrês\n".encode()),
+        ("a.csv", "sep=;\ntext;label\nOne, two;0\nTrês;1\n".encode()),
+        ("a.jsonl", '"One, two"\n{"id": "7", "text": null}\n"Três"'.encode()),
         ("a.tsv", "sentence\tlabel\nOne, two\t0\nTrês\t1\n".encode()),
     ],
 )
