@@ -262,7 +262,9 @@ class Lowering:
             return []
         if self._is_quantized:
             return ["the model is quantized already, and is left as it is."]
-        if any(each.reason == "error" for each in verdict.kept):
+        if self._failed_floats:
+            return ["no build in a lower precision passed verification, so none is used."]
+        if self._strictness[0] > 1 or any(each.reason == "error" for each in verdict.kept):
             return ["no lower precision keeps the error within --max-error, so none is used."]
         return [f"no layer of the model gains from {verdict.precision}, so none is lowered."]
 

@@ -114,6 +114,14 @@ def test_auto_mixes_int8_with_fp16_on_cuda():
     assert 0 < error_of(built.run(inputs), model, inputs) < verdict.max_error
 
 
+def test_a_model_with_states_is_refused():
+    text = (
+        "g (float[1,128] x, float[1,128] h) => (float[1,128] y) { a = MatMul(x, w)  y = Add(a, h) }"
+    )
+    with pytest.raises(pipeline.UsageError, match="builds up from call to call"):
+        pipeline.export(parse_model(text, w=(128, 128)), precision="int8", states={"h": "y"})
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
