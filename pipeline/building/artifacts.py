@@ -190,6 +190,11 @@ def manifest_of(
     )
 
 
+def with_verification(artifact: Artifact, verification: Verification) -> Artifact:
+    manifest = dataclasses.replace(artifact.manifest, verification=verification)
+    return dataclasses.replace(artifact, manifest=manifest)
+
+
 def with_source(artifact: Artifact, original: StoredModel) -> Artifact:
     source = memoryview(original.model.SerializeToString())
     with (original.folder / DATA_FILE).open("rb") as file:

@@ -6,7 +6,7 @@ import platform
 from collections.abc import Callable
 
 from frontends.graph.storage import StoredModel
-from pipeline.building.artifacts import build_artifact, with_source
+from pipeline.building.artifacts import build_artifact, with_source, with_verification
 from pipeline.building.options import check_kept_nodes, with_divergence
 from pipeline.compiling.winograd_fallback import Outcome, with_fallback
 from pipeline.errors import InternalError, VerificationError
@@ -76,8 +76,7 @@ def _attempt(
     outcome = _checked(with_source(twin, prepared.source), prepared, check, progress, keeps_samples)
     twin = outcome.artifact
     artifact, verification = _with_probes_of(artifact, twin), by_twin(twin.manifest.verification)
-    manifest = dataclasses.replace(artifact.manifest, verification=verification)
-    return dataclasses.replace(outcome, artifact=dataclasses.replace(artifact, manifest=manifest))
+    return dataclasses.replace(outcome, artifact=with_verification(artifact, verification))
 
 
 def _with_probes_of(artifact: Artifact, twin: Artifact) -> Artifact:
@@ -110,8 +109,7 @@ def _checked_by_entry(
     except VerificationError as failure:
         return Outcome(artifact, outcomes[-1].samples, failure)
     artifact = artifact.with_entries([outcome.artifact for outcome in outcomes])
-    manifest = dataclasses.replace(artifact.manifest, verification=verification)
-    return Outcome(dataclasses.replace(artifact, manifest=manifest), outcomes[0].samples)
+    return Outcome(with_verification(artifact, verification), outcomes[0].samples)
 
 
 def _checked_by_steps(
@@ -124,8 +122,7 @@ def _checked_by_steps(
     if found.passed and needs_probe(artifact, found):
         artifact = with_probes(artifact, prepared.reference, check)
     verification = dataclasses.replace(found, export=prepared.export_check)
-    manifest = dataclasses.replace(artifact.manifest, verification=verification)
-    return Outcome(dataclasses.replace(artifact, manifest=manifest))
+    return Outcome(with_verification(artifact, verification))
 
 
 def _checked(
@@ -162,5 +159,4 @@ def _checked(
         graph, is_random = prepared.reference, prepared.examples is None
         artifact = with_probe(artifact, graph, prepared.definitions, samples[0], is_random, check)
     verification = dataclasses.replace(verification, export=prepared.export_check)
-    manifest = dataclasses.replace(artifact.manifest, verification=verification)
-    return Outcome(dataclasses.replace(artifact, manifest=manifest), tuple(samples))
+    return Outcome(with_verification(artifact, verification), tuple(samples))

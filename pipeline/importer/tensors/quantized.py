@@ -13,8 +13,6 @@ from pipeline.importer.tensors.layout import concat, expand, narrow, replaced, r
 from pipeline.importer.tensors.tensor import Quantization, Tensor
 from targets.tir.scalars import Scalar, as_expression, integer_range, is_float, select
 
-BYTES = ("int8", "uint8")
-
 
 class _DequantizedConstant(Tensor):
     """Weights, whose floats are computed only if something reads them."""

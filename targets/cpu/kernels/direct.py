@@ -16,10 +16,9 @@ from targets.cpu.primitives.microkernel import (
     multiply_tile,
     ranked_tiles,
 )
-from targets.cpu.primitives.pairs import as_words
 from targets.cpu.primitives.recoding import Recoding
 from targets.cpu.primitives.tensors import ResultWriter, channels_last_copy, flat_offset, unflatten
-from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, prefetch
+from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, prefetch, viewed_as
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvTask
 from targets.ir.dtypes import BF16, FP32, stored_as
@@ -219,7 +218,7 @@ class _DirectKernel:
         scattered = shape.channels > 1 and self._placement.stride(CHANNEL) != 1
         needs_copy = scattered or any(window.is_padded for window in shape.windows)
         if self._instruction.operand == BF16:
-            self._weights = as_words(buffers.weights)
+            self._weights = viewed_as("int32", buffers.weights)
             self._source, self._placement = self._source_in_pairs(needs_copy)
         elif needs_copy:
             self._source, self._placement = channels_last_copy(self._task, buffers, padded=True)
@@ -252,7 +251,7 @@ class _DirectKernel:
         recoding, placement = Recoding(task, BF16.dtype), task.source.placement.in_pairs()
         if placement is None or needs_copy or recoding.is_needed or task.shape.channels % 2:
             source, placement = channels_last_copy(task, self._buffers, True, recoding, multiple=2)
-        return as_words(source), placement
+        return viewed_as("int32", source), placement
 
     def _stream(self, first_block: Expr, blocks: Expr, panel: Expr) -> None:
         """One panel, slice by slice, over a chunk of pixels."""

@@ -17,11 +17,6 @@ from targets.tir.scalars import smaller
 Address = Callable[[Expr, Expr], Expr]
 
 
-def as_words(halves: Buffer) -> Buffer:
-    """A buffer of 16-bit elements, as half as many of 32 bits."""
-    return T.decl_buffer((halves.shape[0] // 2,), "int32", data=halves.data)
-
-
 def word_at(halves: Buffer, index: Expr) -> Expr:
     """Two neighbours, wherever they start."""
     return tirx.reinterpret("int32", tirx.BufferLoad(halves, [ramp(index, 2)]))

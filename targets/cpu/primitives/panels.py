@@ -14,8 +14,8 @@ from targets.cpu.primitives.microkernel import (
     RegisterTile,
     multiply_tile,
 )
-from targets.cpu.primitives.pairs import as_words, in_even_rows, interleaved, word_at
-from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, prefetch, unpacked
+from targets.cpu.primitives.pairs import in_even_rows, interleaved, word_at
+from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, prefetch, unpacked, viewed_as
 from targets.ir.dtypes import BF16, FP32
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.indexing import MAX_ELEMENTS, product, size_hint
@@ -75,7 +75,7 @@ class Block:
 
     def as_pairs(self) -> "Block":
         """Dense rows of 16-bit elements, as half as many words."""
-        return Block(as_words(self.buffer), self.start // 2, self.row_stride // 2, 1)
+        return Block(viewed_as("int32", self.buffer), self.start // 2, self.row_stride // 2, 1)
 
 
 class Panels:
@@ -182,7 +182,7 @@ class Panels:
         tile, lanes, right = self.tile, self.vectors.lanes, panel.buffer
         if in_pairs := self._instruction.operand == BF16:
             left = self._left_in_pairs(left, rows, depth)
-            right = as_words(interleaved(right, panel.at, depth, self.width, lanes))
+            right = viewed_as("int32", interleaved(right, panel.at, depth, self.width, lanes))
             depth = ceil_div(depth, 2)
         with T.serial(ceil_div(rows, tile.rows)) as block:
             first = block * tile.rows

@@ -3,7 +3,7 @@
 from tvm import tirx
 
 from targets.ir.conv_task import ConvTask
-from targets.ir.dtypes import BF16, DType
+from targets.ir.dtypes import BF16, BYTE_TYPES, DType
 from targets.ir.expressions import Expr, type_of
 from targets.tir.arithmetic import element_type
 from targets.tir.intrinsics import to_stored
@@ -29,5 +29,5 @@ class Recoding:
             return to_stored(value, self.dtype)
         converted = tirx.Cast(type_of(value).replace(element_type(value), self.dtype), value)
         # Bytes wrap round, so that adding 128 is the same as taking it away.
-        shift = -self._shift if self.dtype in ("int8", "uint8") else self._shift
+        shift = -self._shift if self.dtype in BYTE_TYPES else self._shift
         return converted - tirx.const(shift, self.dtype)

@@ -7,11 +7,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.cpu.primitives.elementary import VECTOR_FORMS, Elementary
-from targets.ir.dtypes import BF16, FP32
+from targets.ir.dtypes import BF16, FP32, DType
 from targets.ir.expressions import Buffer, Expr, type_of
 from targets.tir.arithmetic import Arithmetic, at_least, at_most, element_type, ramp
 from targets.tir.intrinsics import from_stored, to_stored
@@ -219,6 +220,12 @@ class Vectors(Arithmetic):
 def unpacked(value: Expr) -> Expr:
     """Among a layer's tensors, 16 unsigned bits can only be a bfloat16."""
     return from_stored(value, FP32.dtype) if element_type(value) == BF16.dtype else value
+
+
+def viewed_as(dtype: DType, buffer: Buffer) -> Buffer:
+    """The same memory, in wider elements."""
+    count = buffer.shape[0] // (np.dtype(dtype).itemsize // np.dtype(str(buffer.dtype)).itemsize)
+    return T.decl_buffer((count,), dtype, data=buffer.data)
 
 
 def prefetch(buffer: Buffer, index: Expr) -> None:

@@ -16,17 +16,18 @@ from pipeline.importer.operators.nn.windows import Window
 from pipeline.importer.operators.tensor.slicing import padded
 from pipeline.importer.tensors.elementwise import cast
 from pipeline.importer.tensors.layout import along, replaced, with_shape
-from pipeline.importer.tensors.quantized import BYTES, centered, unless_zero
+from pipeline.importer.tensors.quantized import centered, unless_zero
 from pipeline.importer.tensors.reductions import matmul, total
 from pipeline.importer.tensors.sizes import is_static
 from pipeline.importer.tensors.tensor import Tensor
+from targets.ir.dtypes import BYTE_TYPES
 
 Zero = Tensor | None
 
 
 def suits_kernels(x: Tensor, weights: Tensor, weight_zero: Zero) -> bool:
     """Whether bytes that are computed meet bytes that are constant."""
-    are_bytes = x.dtype in BYTES and weights.dtype in (*BYTES, "int4", "uint4")
+    are_bytes = x.dtype in BYTE_TYPES and weights.dtype in (*BYTE_TYPES, "int4", "uint4")
     is_constant = weights.is_constant and (weight_zero is None or weight_zero.is_constant)
     return are_bytes and is_constant and x.known is None and not (x.is_empty or weights.is_empty)
 

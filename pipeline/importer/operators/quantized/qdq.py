@@ -24,7 +24,6 @@ from pipeline.importer.operators.quantized.layers import (
 from pipeline.importer.operators.quantized.weight_only import weight_only_gather, weight_only_matmul
 from pipeline.importer.tensors.layout import along, concat, flatten, reshape, transpose
 from pipeline.importer.tensors.quantized import (
-    BYTES,
     dequantized,
     note_clipped,
     note_joined,
@@ -34,6 +33,7 @@ from pipeline.importer.tensors.quantized import (
 )
 from pipeline.importer.tensors.sizes import MAX_INT32, alike
 from pipeline.importer.tensors.tensor import Quantization, Tensor
+from targets.ir.dtypes import BYTE_TYPES
 
 # A quantizer multiplies two scales in its own precision to get that of a bias.
 _SAME_SCALE = 1e-6
@@ -56,7 +56,7 @@ def _trying(integer_form: Converter) -> Callable[[Converter], Converter]:
 def _plain_bytes(x: Tensor) -> Quantization | None:
     """Its quantization, if that has one scale and one zero point for all its bytes."""
     found = x.quantization if isinstance(x, Tensor) else None
-    return found if numbers_of(found) and found and found.integers.dtype in BYTES else None
+    return found if numbers_of(found) and found and found.integers.dtype in BYTE_TYPES else None
 
 
 def _moved(convert: Converter, node: Node, x: Tensor, *others: Any, **attributes: Any) -> Any:

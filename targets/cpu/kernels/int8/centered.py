@@ -26,13 +26,12 @@ from targets.cpu.kernels.int8.products import (
     EachStep,
     Sums,
     packed_panels,
-    viewed_as,
     word_at,
 )
 from targets.cpu.kernels.int8.windows import Windows
 from targets.cpu.primitives.microkernel import RegisterTile
 from targets.cpu.primitives.recoding import Recoding
-from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors
+from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, viewed_as
 from targets.ir.conv_task import ConvTask
 from targets.ir.expressions import Buffer, Expr
 from targets.ir.rounding import ceil_div, round_up

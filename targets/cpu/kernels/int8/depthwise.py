@@ -12,7 +12,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.cpu.instructions import instruction_for
-from targets.cpu.kernels.int8.products import WORD_BYTES, packed_panels, viewed_as, widened_words
+from targets.cpu.kernels.int8.products import WORD_BYTES, packed_panels, widened_words
 from targets.cpu.primitives.jobs import jobs
 from targets.cpu.primitives.microkernel import ChannelVectors
 from targets.cpu.primitives.recoding import Recoding
@@ -22,7 +22,7 @@ from targets.cpu.primitives.tensors import (
     channels_last_source,
     unsimplified,
 )
-from targets.cpu.primitives.vectors import Vectors
+from targets.cpu.primitives.vectors import Vectors, viewed_as
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvShape, ConvTask
 from targets.ir.expressions import Expr, in_kernel

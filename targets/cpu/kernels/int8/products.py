@@ -13,9 +13,8 @@ from targets.cpu.kernels.int8.panel_jobs import Slot, Staging
 from targets.cpu.kernels.int8.windows import Windows
 from targets.cpu.primitives.microkernel import RegisterTile, multiply_tile
 from targets.cpu.primitives.recoding import Recoding
-from targets.cpu.primitives.vectors import Vectors
+from targets.cpu.primitives.vectors import Vectors, viewed_as
 from targets.ir.conv_task import ConvTask
-from targets.ir.dtypes import DType
 from targets.ir.expressions import Buffer, Expr, lanes_of
 from targets.ir.rounding import round_up
 from targets.tir.loops import let
@@ -40,12 +39,6 @@ class Products(Staging, Protocol):
         self, index: Expr, slot: Slot, group: Expr, weights: Buffer, panel: Expr, each: EachStep
     ) -> Sums:
         """`panel` is the place of its first byte in `weights`."""
-
-
-def viewed_as(dtype: DType, weights: Buffer) -> Buffer:
-    """The same memory, in wider elements."""
-    count = weights.shape[0] // (np.dtype(dtype).itemsize // np.dtype(str(weights.dtype)).itemsize)
-    return T.decl_buffer((count,), dtype, data=weights.data)
 
 
 def word_at(buffer: Buffer, index: Expr) -> Expr:

@@ -13,7 +13,7 @@ from tvm.tirx.script import builder as T
 from targets.cpu.instructions import instruction_for
 from targets.cpu.kernels.int8.panel_jobs import Chunk, PanelJobs, Slot
 from targets.cpu.kernels.int8.plans import PAIRS, FilterPanels, WinogradPlan
-from targets.cpu.kernels.int8.products import WORD_BYTES, viewed_as, word_at
+from targets.cpu.kernels.int8.products import WORD_BYTES, word_at
 from targets.cpu.kernels.int8.winograd_transforms import TRANSFORMS
 from targets.cpu.primitives.microkernel import multiply_tile
 from targets.cpu.primitives.recoding import Recoding
@@ -23,7 +23,7 @@ from targets.cpu.primitives.tensors import (
     each_span,
     unsimplified,
 )
-from targets.cpu.primitives.vectors import CACHE_LINE_BYTES, Vectors, prefetch
+from targets.cpu.primitives.vectors import CACHE_LINE_BYTES, Vectors, prefetch, viewed_as
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvTask
 from targets.ir.expressions import Buffer, Expr, in_kernel
