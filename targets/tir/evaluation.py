@@ -36,7 +36,7 @@ from targets.ir.terms import (
 )
 from targets.ir.traversal import Kind, find_all
 from targets.tir.arithmetic import Arithmetic, Cell, at_least, at_most, ramp
-from targets.tir.intrinsics import from_stored, opaque, to_stored
+from targets.tir.intrinsics import from_stored, opaque, to_stored, unfused_difference
 from targets.tir.parsing import TIR_NODES
 from targets.tir.scalars import literal
 
@@ -303,12 +303,24 @@ def _binary(term: Binary, left: Expr, right: Expr) -> Expr:
         bounded = (at_least if term.op is Op.MAXIMUM else at_most)(left, right)
         is_number = isinstance(term.right, Constant) and not math.isnan(term.right.number)
         return bounded if is_number else tirx.Select(tirx.isnan(right), right, bounded)
+    if term.op is Op.SUBTRACT and term.dtype in ("float32", "float64") and _has_product(term):
+        # Fused, the largest of some products less their maximum would be its rounding error, and
+        # not 0. A softmax of large scores then overflows, and a square root may be NaN.
+        return unfused_difference(left, right)
     if "float" in dtype_of(term.left) and _could_be_simplified(term):
         # TVM would take `x - x` and `x * 0` for 0, `-0 + 0` for -0, and `not a < b` for
         # `b <= a`. The two operands are hidden unalike, in case they are the same.
         result = TIR_NODES[term.op](opaque(left), opaque(opaque(right)))
         return opaque(result) if term.dtype == "bool" else result
     return TIR_NODES[term.op](left, right)
+
+
+def _has_product(term: Term) -> bool:
+    """Whether an operand is a product, or chooses one."""
+    return any(
+        _has_product(x) if isinstance(x, Select) else isinstance(x, Binary) and x.op is Op.MULTIPLY
+        for x in term.operands
+    )
 
 
 def _could_be_simplified(term: Binary) -> bool:

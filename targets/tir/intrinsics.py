@@ -54,6 +54,24 @@ def _extreme_operator(name: str) -> str:
     )
 
 
+@cache
+def _difference_operator() -> str:
+    def for_llvm(call: tvm.ir.Call) -> Expr:
+        fence = "llvm.arithmetic.fence"
+        return tirx.Sub(*(tirx.call_llvm_pure_intrin(type_of(x), fence, x) for x in call.args))
+
+    def for_cuda(call: tvm.ir.Call) -> Expr:
+        name = "__dsub_rn" if type_of(call) == "float64" else "__fsub_rn"
+        return tirx.call_pure_extern(type_of(call), name, *call.args)
+
+    return _register("unfused_difference", for_llvm, for_cuda)
+
+
+def unfused_difference(a: Expr, b: Expr) -> Expr:
+    """`a - b` in float32 or float64. A product on either side is rounded first."""
+    return tirx.call_intrin(type_of(a), _difference_operator(), a, b)
+
+
 def opaque(value: Expr) -> Expr:
     """The value itself."""
     return tirx.call_intrin(type_of(value), _opaque_operator(), value)

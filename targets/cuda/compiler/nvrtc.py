@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import re
 import subprocess
 import tempfile
 from collections.abc import Collection, Sequence
@@ -114,6 +115,7 @@ def _compile(source: str, architecture: str) -> _Compiled:
         f"-arch={architecture}",
         f"-I{include}",
         f"-I{cuda_file('include/cccl')}",
+        "--ptxas-options=--fmad=false",  # See `_with_fixed_rounding`.
         "-default-device",
         # The cache is the driver's, so NVRTC would initialise CUDA to reach it.
         "--no-cache",
@@ -137,9 +139,17 @@ def _compile(source: str, architecture: str) -> _Compiled:
         if status:
             errors = [line for line in log.splitlines() if "error" in line] or [log]
             raise InternalError(f"NVRTC failed for {architecture}:\n" + "\n".join(errors[:10]))
-        return _Compiled(fetch("CUBIN"), fetch("PTX").rstrip(b"\0").decode())
+        return _Compiled(fetch("CUBIN"), _with_fixed_rounding(fetch("PTX").rstrip(b"\0").decode()))
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def _with_fixed_rounding(ptx: str) -> str:
+    """Only the multiply-adds that NVRTC has fused stay fused, so a GPU rounds as the emulator does.
+
+    An assembler, or a driver, may fuse any other product that does not name its rounding.
+    """
+    return re.sub(r"\bmul(?=\.f(16|32|64))", "mul.rn", ptx)
 
 
 def _bundle(path: Path, names: Sequence[str], compiled: Sequence[_Compiled]) -> bytes:

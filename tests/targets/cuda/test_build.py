@@ -42,6 +42,17 @@ def test_a_kernel_that_spills_gives_up_its_room_for_other_blocks(tmp_path):
     assert max(kernel.registers for kernel in compiled.kernels) > CROWDED_REGISTERS
 
 
+@pytest.mark.parametrize("architecture", [80, 88], ids=["CUDA 12's assembler", "NVRTC's own"])
+def test_no_assembler_fuses_a_product_that_the_emulator_rounds(architecture):
+    def built(product):
+        source = f'extern "C" __global__ void k(float* p) {{ *p = {product} - p[3]; }}'
+        return compile_fatbin(source, (architecture,))
+
+    plain, rounded = built("p[1] * p[2]"), built("__fmul_rn(p[1], p[2])")
+    assert "fma" not in plain.ptx
+    assert plain.image == rounded.image
+
+
 STORE = 'extern "C" __global__ void k(float* p) { *p = 1; }'
 
 
