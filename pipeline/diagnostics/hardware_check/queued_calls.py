@@ -50,7 +50,6 @@ class QueuedCalls:
             ([*map(self._uploaded, inputs)], [self._uploaded(np.full_like(y, fill)) for y in right])
             for inputs, right in samples
         ]
-        calls.call("cuStreamSynchronize", calls.DEFAULT_STREAM)
         allocate = self._executor.memory.empty
         for turn, (inputs, out) in enumerate(tensors):
             stream = self._streams[turn % len(self._streams)]

@@ -93,7 +93,7 @@ class GpuExecutor(MachineExecutor):
                 create = self._library.module.get_function(REPLAYER, query_imports=True)
                 native = create(self._new_machine(), gpu.index, self._weights)
                 self._replayers.append(Replayer(native))
-            # Other streams will read the weights, and the machine's constants.
+            # Other streams will read the machine's constants.
             calls.call("cuStreamSynchronize", calls.DEFAULT_STREAM)
 
     @property
@@ -199,11 +199,13 @@ class GpuExecutor(MachineExecutor):
                 self._release_unused()
 
     def uploaded(self, array: np.ndarray) -> tvm_ffi.Tensor:
-        """A copy of a compact array, made in the default stream. The context must be current."""
+        """A finished copy of a compact array. The context must be current."""
         tensor = self.memory.empty(array.shape, array.dtype.name)
         if array.size:
             copy = tensor.data_ptr(), array.ctypes.data, array.nbytes, calls.DEFAULT_STREAM
             calls.call(calls.TO_DEVICE, *copy)
+            # The array may be freed next, and CUDA does not promise to have read it by then.
+            calls.call("cuStreamSynchronize", calls.DEFAULT_STREAM)
         return tensor
 
     def _weights_of(self, artifact: Artifact, siblings: Sequence["GpuExecutor"]) -> _Results:

@@ -13,6 +13,7 @@ import pytest
 
 import pipeline
 from pipeline.runtime.gpus import query_driver
+from targets.cuda.emulator.driver_calls import take_calls
 from tests.support.artifacts import CUDA_FORMAT_1, needs_x86
 from tests.support.cuda.emulated import NOT_INITIALIZED, in_new_process, on_emulator
 from tests.support.devices import CUDA, needs_gpu
@@ -267,3 +268,16 @@ def import_tvm_afterwards(_progress, path):
 
 def test_tvm_s_own_cuda_runtime_can_still_be_loaded(cuda_artifact):
     assert in_new_process("stand-in", import_tvm_afterwards, cuda_artifact)
+
+
+def waits_for_an_upload(_progress, path):
+    executor = pipeline.load(path)._bound()
+    use_gpu(0)
+    take_calls()
+    executor.uploaded(np.ones(3, "f"))
+    return take_calls().waits
+
+
+def test_an_upload_ends_before_its_array_may_be_freed(cuda_artifact):
+    """The stand-in reads pageable memory at once, but a real driver need not."""
+    assert in_new_process("stand-in", waits_for_an_upload, cuda_artifact) == 1
