@@ -31,51 +31,67 @@ from pipeline.diagnostics.hardware_check.building import (
 from pipeline.diagnostics.hardware_check.contents import TOLERANCES, Build
 from pipeline.runtime.format.files import replacing
 from pipeline.target_names import cuda_target
-from targets.cuda.spec import TMA_SUFFIX
+from targets.cuda.instructions import FMA, INSTRUCTIONS
+from targets.cuda.spec import TMA_SUFFIX, CudaSpec
 
 MAX_BYTES = 50_000_000
 # Code for sm_80 also runs on sm_86 and sm_89, and the driver compiles it for GPUs after sm_90.
 TARGETS = ("cuda:t4", "cuda:a100", "cuda:h100")
 # What each target must have in each precision: kernels' names, and the cases that they handle.
 FAMILIES = frozenset({
-    "attention", "attention_skipping", "depthwise", "few_rows", "fused", "gemm", "gemm_split",
-    "halo_conv", "implicit_conv", "implicit_conv_split", "matmul", "matmul_split", "thin_conv",
-    "generic", "grouped", "transposed", "dynamic batch", "dynamic sequence", "gemm_blocks",
-    "streamed_blocks",
+    "attention", "attention_skipping", "cached_attention", "depthwise", "few_rows", "fused", "gemm",
+    "gemm_split", "halo_conv", "implicit_conv", "implicit_conv_split", "matmul", "matmul_split",
+    "thin_conv", "generic", "grouped", "transposed", "dynamic batch", "dynamic sequence",
+    "gemm_blocks", "gemm_blocks_split", "streamed_blocks",
 })  # fmt: skip
 # Only where float32 is not on tensor cores.
 FP32_FAMILIES = frozenset({"direct_conv"})
 # No precision changes these, so they are packed only in fp32.
 INT8_FAMILIES = frozenset({
-    "int8_depthwise", "int8_few_rows", "int8_gemm", "int8_halo_conv", "int8_implicit_conv",
-    "int8_implicit_conv_split", "int8_thin_conv",
+    "int8_depthwise", "int8_few_rows", "int8_gemm", "int8_gemm_split", "int8_halo_conv",
+    "int8_implicit_conv", "int8_implicit_conv_split", "int8_thin_conv",
 })  # fmt: skip
-TMA_FAMILIES = frozenset({"gemm_tma", "halo_conv_tma", "implicit_conv_tma"})
+TMA_FAMILIES = frozenset({
+    "gemm_tma", "gemm_tma_split", "halo_conv_tma", "implicit_conv_tma", "implicit_conv_tma_split",
+    "thin_conv_tma",
+})  # fmt: skip
 # Weights in bfloat16 do not shrink, so by default only these networks are packed in it.
 SMALL_NETWORKS = (
     "super-resolution", "mobilenet-v2", "dynamic-convolutions", "dynamic-encoder",
-    "dynamic-decoder", "long-sums", "generation", "block-layers",
+    "dynamic-decoder", "long-sums", "generation", "block-layers", "rare-layers",
 )  # fmt: skip
+# What these check does not depend on the precision.
+FP32_NETWORKS = ("int8-layers", "selections", "branches")
 
 
 def is_packed(network: str, variant: Variant) -> bool:
-    """TMA moves the same bits in both of its precisions, and is meant for large batches."""
+    """TMA moves the same bits in both of its precisions, and is meant for large layers."""
     target, precision = variant
     if target.endswith(TMA_SUFFIX):
-        return precision == "fp16" and ("batch" in network or network == "super-resolution")
-    if network == "int8-layers":
+        is_large = "batch" in network or network in ("super-resolution", "rare-layers")
+        return precision == "fp16" and is_large
+    if network in FP32_NETWORKS:
         return precision == "fp32"
     return precision != "bf16" or network in SMALL_NETWORKS
+
+
+def needed_by(gpu: CudaSpec, precision: str) -> frozenset[str]:
+    """The families, and each tensor core instruction with each type of its left factor."""
+    if gpu.prefers_tma:
+        return TMA_FAMILIES
+    families, factors = FAMILIES, ["f16" if precision == "fp16" else precision]
+    if precision == "fp32":
+        is_compensated = gpu.gains_from_compensation
+        families |= INT8_FAMILIES if is_compensated else INT8_FAMILIES | FP32_FAMILIES
+        factors = ["s8", "u8", "tf32", "bf16"] if is_compensated else ["s8", "u8"]
+    names = {each.name for each in INSTRUCTIONS if each is not FMA and each.is_on(gpu)}
+    return families | {f"{name} {factor}" for name in names for factor in factors}
 
 
 def uncovered(builds: Sequence[Build]) -> list[str]:
     missing: dict[tuple[str, str], frozenset[str]] = {}
     for build in builds:
-        gpu = cuda_target(build.target.partition(":")[2] or None)
-        is_plain = build.precision == "fp32" and not gpu.gains_from_compensation
-        needed = FAMILIES | FP32_FAMILIES if is_plain else FAMILIES
-        needed |= INT8_FAMILIES if build.precision == "fp32" else set()
-        needed = TMA_FAMILIES if gpu.prefers_tma else needed
+        needed = needed_by(cuda_target(build.target.partition(":")[2] or None), build.precision)
         key = build.target, build.precision
         missing[key] = missing.get(key, needed).difference(build.families)
     return [f"{t} in {p} lacks {', '.join(sorted(m))}" for (t, p), m in missing.items() if m]

@@ -20,7 +20,7 @@ from pipeline.compiling.single import compile
 from pipeline.diagnostics.hardware_check import palette
 from pipeline.diagnostics.hardware_check.contents import DECODER, INDEX, Build, sample_member
 from pipeline.diagnostics.hardware_check.generation import network as decoder
-from pipeline.diagnostics.hardware_check.plain_networks import PLAIN_NETWORKS, QUANTIZED_NETWORKS
+from pipeline.diagnostics.hardware_check.plain_networks import PLAIN_NETWORKS, STAND_INS
 from pipeline.errors import UsageError
 from pipeline.progress import Progress
 from pipeline.runtime.format.artifact import Artifact, write_artifact
@@ -59,7 +59,7 @@ def default_networks(with_large_batches: bool = True) -> list[str]:
     from pipeline.diagnostics.hardware_check.networks import NETWORKS
 
     names = [name for name, each in NETWORKS.items() if with_large_batches or not each.batch]
-    return [*names, *QUANTIZED_NETWORKS, DECODER]
+    return [*names, *(name for name in PLAIN_NETWORKS if name not in STAND_INS)]
 
 
 def check_networks(names: Sequence[str]) -> None:
@@ -192,7 +192,7 @@ def _shrunk(name: str, exported: _Exported, target: str, model: Model) -> tuple[
         target,
         list(manifest.target.architectures),
         manifest.target.plans[0].runs_on_later,
-        sorted(set(_families(model, exported.graph))),
+        sorted({*_families(model, exported.graph), *_matrix_instructions(artifact)}),
         len(exported.samples),
         exported.batch,
         exported.layer_exponents,
@@ -215,3 +215,9 @@ def _families(model: Model, graph: onnx.GraphProto) -> Iterator[str]:
                 yield "transposed"
             if any(each.name == "group" and each.i > 1 for each in node.attribute):
                 yield "grouped"
+
+
+def _matrix_instructions(artifact: Artifact) -> Iterator[str]:
+    """Those in its PTX, each with the type of its left factor, as in "wgmma bf16"."""
+    for name, left in re.findall(rb"\b(mma|wgmma)\.\S*?\.[fs]32\.(\w+)", artifact.library):
+        yield f"{name.decode()} {left.decode()}"

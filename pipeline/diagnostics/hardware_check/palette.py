@@ -75,7 +75,8 @@ def _places(array: np.ndarray) -> tuple[int | None, np.ndarray]:
     if array.dtype.kind != "f" or array.size < LENGTH:
         return None, array
     ratio = float(np.abs(array).max()) / float(np.abs(_numbers()).max())
-    if not 0 < ratio < math.inf:
+    # Each number is looked up as a half, so it must fit one.
+    if not 0 < ratio < 2**12:
         return None, array
     exponent = round(math.log2(ratio))
     numbers = _scaled(exponent, array.dtype)

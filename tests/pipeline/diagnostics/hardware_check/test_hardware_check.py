@@ -1,9 +1,11 @@
 """The hardware check, as a command and packed, with small networks on the emulator."""
 
+import ast
 import contextlib
 import dataclasses
 import importlib
 import json
+import re
 import subprocess
 import sys
 import types
@@ -98,16 +100,40 @@ def test_it_says_that_it_needs_a_gpu(pack, tmp_path):
 
 def test_coverage_and_the_choice_of_builds(scripts, pack):
     fp32, fp16 = scripts.contents.read_builds(zipfile.ZipFile(pack))
-    whole = dataclasses.replace(
-        fp16, families=[*scripts.packer.FAMILIES, *scripts.packer.INT8_FAMILIES]
-    )
+    assert "mma f16" in fp16.families and "mma f16" not in fp32.families
+    families = [*scripts.packer.FAMILIES, *scripts.packer.INT8_FAMILIES, "mma s8", "mma u8"]
+    whole = dataclasses.replace(fp16, families=[*families, "mma f16"])
     assert scripts.packer.uncovered([fp16, whole]) == []
     assert scripts.packer.uncovered([dataclasses.replace(whole, precision="fp32"), whole]) == [
         "cuda:t4 in fp32 lacks direct_conv"
     ]
+    on_hopper = dataclasses.replace(whole, target="cuda:h100")
+    assert scripts.packer.uncovered([on_hopper]) == ["cuda:h100 in fp16 lacks wgmma f16"]
     later = dataclasses.replace(fp32, target="cuda:a100", architectures=[80])
     chosen = [scripts.packed.builds_for([fp32, later], each) for each in (70, 75, 89)]
     assert chosen == [[], [fp32], [later]]
+
+
+def parts_of_kernel_names():
+    """The words in the back end that a `Kernel` takes as its name, or that a `name` is made of."""
+    for path in (Path(__file__).parents[4] / "targets/cuda/kernels").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            match node:
+                case (
+                    ast.Call(func=ast.Name("Kernel"), args=[name, *_])
+                    | ast.Assign(targets=[ast.Name("name")], value=name)
+                    | ast.Return(value=ast.IfExp(body=ast.JoinedStr()) as name)
+                ):
+                    texts = (x.value for x in ast.walk(name) if isinstance(x, ast.Constant))
+                    yield from (x for x in texts if re.fullmatch(r"[a-z_]\w+", str(x)))
+
+
+def test_the_pack_requires_every_family_that_the_back_end_names(scripts):
+    packer, parts = scripts.packer, set(parts_of_kernel_names())
+    required = packer.FAMILIES | packer.FP32_FAMILIES | packer.INT8_FAMILIES | packer.TMA_FAMILIES
+    assert {"cached_attention", "int8_", "_tma", "_split"} <= parts
+    # That one follows TVM's own schedule, which only `tune` can choose.
+    assert {part for part in parts if not any(part in each for each in required)} == {"finish"}
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
@@ -154,14 +180,16 @@ def test_the_command_builds_for_the_gpu_and_writes_a_report(machine, tmp_path):
     options = {"env": emulator_environment(gpu)} if machine == "stand-in" else {}
     words = (
         "--models",
-        "mixed-layers,branches,generation",
+        "mixed-layers,branches,generation,rare-layers,selections",
         "--precision",
         "fp16",
         "-o",
         tmp_path / "hardware-check",
     )
     printed = tvm_pipeline("hardware-check", *words, **options).stdout
-    row, branches, decoder = results_in(tmp_path)
+    row, branches, decoder, rare, selections = results_in(tmp_path)
+    assert (rare["status"], "attention_skipping" in rare["families"]) == ("passed", True)
+    assert (selections["status"], selections["graph"]) == ("passed", "yes")
     assert (decoder["status"], decoder["graph"], len(decoder["errors"])) == ("passed", "yes", 2)
     assert (branches["status"], branches["graph"], branches["problems"]) == ("passed", "yes", [])
     assert "gemm_split" in branches["families"] and "queued call 8" in branches["errors"]
