@@ -10,6 +10,7 @@ import onnx
 import tvm
 from tvm import relax
 
+from pipeline.importer.from_onnx.corrections import REDONE
 from pipeline.importer.tensors.sizes import alike, is_static
 from targets.graph.nodes import array_of
 from targets.tir.scalars import is_symbolic, plain
@@ -48,6 +49,20 @@ def known_fault(node: onnx.NodeProto, inputs: Inputs, opset: int) -> str | None:
     return next((why for _, is_wrong, why in forms if is_wrong(node, attributes, inputs)), None)
 
 
+def fault_in_a_branch(node: onnx.NodeProto, inputs: Inputs) -> str | None:
+    """Corrections and checks cannot reach a node there, since its tensors are not known."""
+    if node.op_type in REDONE:
+        indices = _values(inputs[1]) if node.op_type.startswith(("Gather", "Scatter")) else None
+        is_right = indices and is_static(indices) and min(indices) >= 0
+    else:
+        is_right = not _reflects(node)
+    return None if is_right else "inside a branch, it does not check indices and sizes"
+
+
+def _reflects(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Pad" and any(a.s == b"reflect" for a in node.attribute)
+
+
 def _attributes(node: onnx.NodeProto, opset: int) -> dict[str, Any]:
     """With the defaults, some of which depend on the opset."""
     declared = {} if node.domain else onnx.defs.get_schema(node.op_type, opset).attributes
@@ -57,8 +72,7 @@ def _attributes(node: onnx.NodeProto, opset: int) -> dict[str, Any]:
 
 def reflected_widths(node: onnx.NodeProto, inputs: Inputs) -> list[tuple[int, int]]:
     """Each axis that a Pad reflects, and by how much. TVM reads outside an axis that short."""
-    mode = next((a.s for a in node.attribute if a.name == "mode"), None)
-    if (node.op_type, mode) != ("Pad", b"reflect") or not (pads := _values(inputs[1])):
+    if not _reflects(node) or not (pads := _values(inputs[1])):
         return []
     axes = _values(inputs[3]) if _is_given(node, 3) else None
     pairs = zip([*(axes or range(len(pads) // 2))] * 2, pads, strict=True)

@@ -11,11 +11,13 @@ import tvm
 from tvm import relax, tirx
 from tvm.relax.frontend.onnx import from_onnx
 
-from frontends.graph.traversal import all_nodes, names_read
+from frontends.graph.traversal import all_nodes, names_read, nested_graphs
 from frontends.normalize.container import standard_opset
 from pipeline.errors import UnsupportedModelError
 from pipeline.importer.constants import StoredTensors
+from pipeline.importer.from_onnx.corrections import corrections
 from pipeline.importer.from_onnx.faults import (
+    fault_in_a_branch,
     foreign_operator,
     known_fault,
     reflected_widths,
@@ -58,9 +60,9 @@ def import_through_tvm(
 
     def compute(inputs: list[Tensor]) -> list[Value]:
         arguments = [*inputs, *(builder.known(stored.array(tensor)) for tensor in weights)]
-        results = dict(
-            zip(imported, translate(module, main, arguments, builder, names), strict=False)
-        )
+        redone = corrections(model.graph, imported, names, builder)
+        values = translate(module, main, arguments, builder, names, redone)
+        results = dict(zip(imported, values, strict=False))
         for node in model.graph.node:
             builder.node = node.name, node.op_type
             for axis, width in reflected_widths(node, [*map(imported.get, node.input)]):
@@ -164,6 +166,10 @@ def _check(graph: onnx.GraphProto, imported: Mapping[str, relax.Expr], opset: in
     findings = [
         (node, known_fault(node, [imported.get(name) for name in node.input], opset))
         for node in all_nodes(graph)
+    ]
+    inner = (each for node in graph.node for g in nested_graphs(node) for each in all_nodes(g))
+    findings += [
+        (node, fault_in_a_branch(node, [*map(imported.get, node.input)])) for node in inner
     ]
     mistyped = (
         (node, reason)

@@ -42,6 +42,7 @@ def normalized(
     model = fold_constants(StoredModel(model, folder))
     modernize_container(model)
     _omit_empty_resize_inputs(model.graph)
+    _omit_unused_addends(model.graph)
     return onnx.shape_inference.infer_shapes(model), weights
 
 
@@ -66,3 +67,11 @@ def _omit_empty_resize_inputs(graph: onnx.GraphProto) -> None:
     for node in all_nodes(graph):
         if (node.domain, node.op_type) == ("", "Resize"):
             node.input[1:] = ["" if name in empty else name for name in node.input[1:]]
+
+
+def _omit_unused_addends(graph: onnx.GraphProto) -> None:
+    """It would multiply a Gemm's C by a beta of 0, which makes NaN of an infinity."""
+    for node in all_nodes(graph):
+        is_gemm = (node.domain, node.op_type) == ("", "Gemm")
+        if is_gemm and any(a.name == "beta" and a.f == 0 for a in node.attribute):
+            del node.input[2:]

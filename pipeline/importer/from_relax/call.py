@@ -15,8 +15,6 @@ Value = Any
 # Takes the `Call`, and then the operator's arguments.
 Converter = Callable[..., Value]
 
-_ALL_OUTPUTS = 4
-
 
 class Declined(Exception):
     """This form of the operator is left to TVM's own definition."""
@@ -38,7 +36,7 @@ class Call:
         self, count: int, operator: str, *inputs: Value, **attributes: Any
     ) -> tuple[Tensor, ...]:
         convert, builder = OPERATORS["", operator], self.builder
-        wanted = tuple(position < count for position in range(max(count, _ALL_OUTPUTS)))
+        wanted = (True,) * count
         node = Node(builder, builder.node[0], NEWEST_OPSET, wanted, _no_graphs, lambda: True)
         given = [x if x is None or isinstance(x, Tensor) else builder.known(x) for x in inputs]
         given += [None] * (len(contract_of(convert).inputs) - len(given))

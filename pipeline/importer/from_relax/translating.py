@@ -1,6 +1,6 @@
 """Walk a Relax function, and compute each of its values again with our own tensors."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tvm
 from tvm import relax, tirx
@@ -21,6 +21,8 @@ from targets.tir.scalars import as_expression, is_symbolic, plain
 
 # For each variable, the node of the model that it belongs to, and that node's operator.
 NodeNames = Mapping[relax.Var, tuple[str, str]]
+# For some variables, another way to their value. It is given a function that evaluates others.
+Replacements = Mapping[relax.Var, Callable[[Callable[[relax.Expr], Value]], Value]]
 
 _USE_OPERATORS = "Express it in other Relax operators, or as a TIR function."
 _MAX_CALL_DEPTH = 32
@@ -45,11 +47,12 @@ def translate(
     arguments: Sequence[Value],
     builder: Builder,
     names: NodeNames | None = None,
+    replacements: Replacements | None = None,
 ) -> Value:
     """The function's result. Without `names`, each binding is a node, named as its variable."""
     builder.node = ("the inputs", "function")
     try:
-        return _Frame(module, builder, names, depth=0).call(function, arguments)
+        return _Frame(module, builder, names, replacements or {}, depth=0).call(function, arguments)
     except (Unsupported, Contradiction) as cause:
         remedy = getattr(cause, "remedy", "Check that the model allows the inputs' shapes.")
         raise Untranslatable(*builder.node, str(cause), remedy) from cause
@@ -96,9 +99,15 @@ class _Frame:
     """One call of one function."""
 
     def __init__(
-        self, module: tvm.IRModule, builder: Builder, names: NodeNames | None, depth: int
+        self,
+        module: tvm.IRModule,
+        builder: Builder,
+        names: NodeNames | None,
+        replacements: Replacements,
+        depth: int,
     ) -> None:
         self._module, self._builder, self._names, self._depth = module, builder, names, depth
+        self._replacements = replacements
         self._values: dict[relax.Var, Value] = {}
         self._sizes = SymbolicSizes(builder)
 
@@ -133,7 +142,8 @@ class _Frame:
             self._builder.node = (str(var.name), operator_name(binding.value))
         else:
             self._builder.node = self._names.get(var, self._builder.node)
-        value = self._value(binding.value)
+        replacement = self._replacements.get(var)
+        value = replacement(self._value) if replacement else self._value(binding.value)
         if isinstance(binding, relax.MatchCast):
             self._match([binding.ty], [value])
         elif isinstance(value, Tensor) and (shape := _written_shape(var.ty)):
@@ -212,7 +222,7 @@ class _Frame:
     def _inlined(self, module: tvm.IRModule, function: relax.Function, arguments: Value) -> Value:
         if not isinstance(function, relax.Function) or self._depth > _MAX_CALL_DEPTH:
             raise Unsupported("it calls a function that is recursive, or not Relax", _USE_OPERATORS)
-        return _Frame(module, self._builder, {}, self._depth + 1).call(function, [*arguments])
+        return _Frame(module, self._builder, {}, {}, self._depth + 1).call(function, [*arguments])
 
     def _called_tir(self, call: relax.Call) -> Value:
         is_tuple, results = isinstance(call.ty, relax.TupleType), []

@@ -5,7 +5,7 @@ import pytest
 
 import pipeline
 from pipeline.importer.from_onnx.importing import import_through_tvm
-from tests.support.models import parse_model, small_upscaler
+from tests.support.models import assert_close, parse_model, run_onnxruntime, small_upscaler
 from tests.support.relax_modules import kernel_kinds
 
 
@@ -95,16 +95,65 @@ def test_only_the_wrong_forms_of_an_operator_are_refused(inputs, wrong, right, t
     assert right is None or imported(right)
 
 
-def test_a_fault_that_is_not_listed_fails_the_verification_and_bisect_finds_it():
-    # Some samples lie halfway between two pixels, and TVM's rounding errors tip them over.
-    model = parse_model(
-        """g (float[1,1,6,14] x) => (float[1,1,21,6] y) <int64[4] sizes = {1,1,21,6}>
-        { a = Relu(x)  y = Resize(a, , , sizes) }"""
-    )
-    with pytest.raises(pipeline.VerificationError, match="leave out --importer from_onnx"):
-        pipeline.compile(model, target="cpu", importer="from_onnx")
-    found = pipeline.bisect(model, target="cpu", importer="from_onnx")
-    assert (found.stage, found.node) == ("import", "Resize_1")
+def built_unchecked(text, **options):
+    model = parse_model(text, **options)
+    return pipeline.compile(model, target="cpu", importer="from_onnx", verify=False)
+
+
+def test_samples_between_two_pixels_and_an_unused_infinity_are_as_in_onnxruntime():
+    text = """g (float[1,1,6,14] x, float[1,1,n] line, float[2,2] a, float[2] c)
+        => (float[1,1,21,6] y, float[1,1,m] z, float[1,1,1,6] corner, float[2,2] product)
+        <int64[4] sizes = {1,1,21,6}, float[3] scales = {1,1,41}, int64[4] row = {1,1,1,6}> {
+        y = Resize(x, , , sizes)
+        z = Resize <coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">
+            (line, , scales)
+        corner = Resize <coordinate_transformation_mode = "align_corners", mode = "linear">
+            (x, , , row)
+        product = Gemm <beta = 0.0> (a, a, c) }"""
+    inputs = {
+        "x": np.arange(84, dtype="f").reshape(1, 1, 6, 14),
+        "line": np.arange(600, dtype="f")[None, None],
+        "a": np.eye(2, dtype="f"),
+        "c": np.float32([np.inf, np.nan]),
+    }
+    assert_close(built_unchecked(text).run(inputs), run_onnxruntime(parse_model(text), inputs))
+
+
+def test_wrong_indices_and_parts_stop_the_run():
+    text = """g (float[n] x, int64[1] i, int64[1] j, int64[1,1] k, int64[1,1] l, float[m] whole,
+        float[e] even, float[s] listed) => (float[1] a, float[1] b, float[1] c, float[n] d,
+        float[] p, float[] q, float[] r) <int64[2] parts = {1,2}, int64 last = {1}> {
+        a = Gather(x, i)  b = GatherElements(x, j)  c = GatherND(x, k)  d = ScatterND(x, l, a)
+        o, p = Split(whole, parts)  half, q = Split(even)
+        items = SplitToSequence(listed, parts)  r = SequenceAt(items, last) }"""
+    model, built = parse_model(text, opset=17), built_unchecked(text, opset=17)
+    right = {name: np.float32([1, 2, 3]) for name in ("x", "whole", "listed")}
+    right |= {
+        "i": np.array([-3]),
+        "j": np.array([-1]),
+        "k": np.array([[-2]]),
+        "l": np.array([[-1]]),
+    }
+    right["even"] = np.float32([1, 2, 3, 4])
+    assert_close(built.run(right), run_onnxruntime(model, right))
+    for name in "ijkl":
+        with pytest.raises(pipeline.InputError, match="out of range"):
+            built.run(right | {name: np.full_like(right[name], -4)})
+    for name in ("whole", "even", "listed"):
+        with pytest.raises(pipeline.InputError, match="do not add up"):
+            built.run(right | {name: np.zeros(5, "f")})
+
+
+@pytest.mark.filterwarnings("ignore:Field 'shape'")
+@pytest.mark.parametrize("node", ["Gather(x, back)", 'Pad <mode = "reflect"> (x, pads)'])
+def test_what_needs_a_check_is_refused_inside_a_branch(node, tmp_path):
+    text = """g (float[n] x, bool c) => (float[] y)
+        <int64[1] back = {{-4}}, int64[1] front = {{1}}, int64[2] pads = {{2,1}}> {{ y = If(c) <
+        then_branch = t () => (float[] a) {{ a = {} }},
+        else_branch = e () => (float[] b) {{ b = Gather(x, front) }}> }}"""
+    with pytest.raises(pipeline.UnsupportedModelError, match="inside a branch"):
+        import_through_tvm(parse_model(text.format(node)), tmp_path)
+    assert import_through_tvm(parse_model(text.format("Gather(x, front)")), tmp_path)
 
 
 def test_a_reflection_stays_inside_its_tensor():
@@ -120,10 +169,9 @@ def test_a_reflection_stays_inside_its_tensor():
 
 
 def test_clip_keeps_a_nan():
-    model = parse_model(
+    built = built_unchecked(
         "g (float[3] x) => (float[3] y) <float a = {0}, float b = {6}> { y = Clip(x, a, b) }"
     )
-    built = pipeline.compile(model, target="cpu", importer="from_onnx", verify=False)
     np.testing.assert_array_equal(
         built.run({"x": np.float32([np.nan, -1, 7])})["y"], [np.nan, 0, 6]
     )
