@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import os
-import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
@@ -18,6 +17,13 @@ from pipeline.defaults import TOP_LABELS
 from pipeline.errors import InputError, UsageError
 from pipeline.runtime import tensors
 from pipeline.runtime.binding import Bind, native_executor
+from pipeline.runtime.callers_memory import (
+    checked_destinations,
+    in_destinations,
+    meets_gpu,
+    run_on_gpu,
+    torch_calls_for,
+)
 from pipeline.runtime.devices import DeviceChoice, Executor
 from pipeline.runtime.format.artifact import Artifact, write_artifact
 from pipeline.runtime.format.generation import refuse_generation
@@ -27,7 +33,6 @@ from pipeline.runtime.format.signature import (
     TensorSpec,
     check_names,
     checked_inputs,
-    format_shape,
     has_source_dtype,
     quoted,
     widened,
@@ -155,14 +160,19 @@ class Model:
         They are new arrays, except for those that `out` supplies to be filled. Inputs, and entries
         of `out`, may also be tensors on the model's GPU.
         """
-        destinations = self._no_destinations if out is None else self._checked_destinations(out)
+        destinations = (
+            self._no_destinations if out is None else checked_destinations(self.outputs, out)
+        )
         if self._ignored_inputs and isinstance(inputs, Mapping):
             inputs = {name: inputs[name] for name in inputs if name not in self._ignored_inputs}
         arrays = self._like_the_last(inputs)
-        if (arrays is None or out) and self._meets_gpu(inputs, destinations):
+        if (arrays is None or out) and meets_gpu(self._artifact.manifest, inputs, destinations):
             check_names(self.inputs, inputs)
             values = [widened(spec, inputs[spec.name]) for spec in self.inputs]
-            results = self._run_on_gpu(values, destinations, stay=False)
+            manifest, executor = self._artifact.manifest, self._executor or self._bound()
+            results = run_on_gpu(
+                manifest, executor, values, destinations, self._next_state, stay=False
+            )
             return dict(zip(self._output_names, results, strict=True))
         if arrays is None:
             arrays = self._checked(inputs)
@@ -175,13 +185,7 @@ class Model:
             if len(results) == 1:
                 return {self._output_names[0]: results[0]}
             return dict(zip(self._output_names, results, strict=True))
-        outputs = {}
-        for spec, result, given in zip(self.outputs, results, destinations, strict=True):
-            if given is not None and result is not given:
-                _check_takes(spec, given, result)
-                given[...] = result
-            outputs[spec.name] = result if given is None else given
-        return outputs
+        return in_destinations(self.outputs, results, destinations)
 
     def __call__(self, *inputs: Any, out: Mapping[str, Any] | None = None) -> Any:
         """Take the inputs in order, and return the one output or a tuple of them.
@@ -205,12 +209,15 @@ class Model:
         if are_arrays:
             results = [*self.run(feeds, out=out).values()]
             return results[0] if len(results) == 1 else tuple(results)
-        given = self._no_destinations if out is None else self._checked_destinations(out)
+        given = self._no_destinations if out is None else checked_destinations(self.outputs, out)
         inputs = tuple(map(widened, self.inputs, inputs))
         if any(map(tensors.is_on_gpu, inputs)):
-            if self._starts_torch_calls(inputs) and (results := self._torch_calls.run(inputs, out)):
-                return results[0] if len(results) == 1 else tuple(results)
-            results = self._run_on_gpu(inputs, given, stay=True)
+            manifest, executor = self._artifact.manifest, self._executor or self._bound()
+            if not self._torch_calls and (calls := torch_calls_for(manifest, executor, inputs)):
+                self._torch_calls = calls
+                if results := calls.run(inputs, out):
+                    return results[0] if len(results) == 1 else tuple(results)
+            results = run_on_gpu(manifest, executor, inputs, given, self._next_state, stay=True)
         else:
             arrays = {n: tensors.as_array(n, x) for n, x in zip(feeds, inputs, strict=True)}
             results = [*self.run(arrays, out=out).values()]
@@ -349,43 +356,6 @@ class Model:
     def _state_in(self, store: Store) -> State:
         return State(store, functools.partial(_caller, self._artifact, self._choice, self._seed))
 
-    def _meets_gpu(self, inputs: object, destinations: Sequence[Any]) -> bool:
-        """For a CPU, numpy is left to fetch inputs from a GPU, as it can JAX's and TensorFlow's."""
-        values = [*destinations]
-        if isinstance(inputs, Mapping) and self._artifact.manifest.target.kind == "cuda":
-            values += inputs.values()
-        return any(map(tensors.is_on_gpu, values))
-
-    def _run_on_gpu(self, values: Sequence[Any], given: Sequence[Any], stay: bool) -> list[Any]:
-        executor: Any = self._executor or self._bound()
-        for spec, value in zip(self.inputs, values, strict=True):
-            tensors.check_device(f'input "{spec.name}"', value, executor)
-        for spec, value in zip(self.outputs, given, strict=True):
-            tensors.check_device(f'out["{spec.name}"]', value, executor)
-        from pipeline.runtime.cuda.borrowing import GpuCall  # It loads TVM, as binding has done.
-
-        call = GpuCall(executor, [*values, *given])
-        inputs, out = call.inputs(self.inputs, values), call.destinations(self.outputs, given)
-        results = call.run(inputs + ([self._next_state()] if self._uses_random else []), out, stay)
-        for spec, own, view, result in zip(self.outputs, given, out, results, strict=True):
-            if view is not None and result is not own:
-                _check_takes(spec, view, result)
-        return results
-
-    def _starts_torch_calls(self, inputs: Sequence[Any]) -> bool:
-        """Opens the short way at the first call with PyTorch's tensors, if it suits the model."""
-        if self._torch_calls or self._uses_random or self._has_bfloat16_outputs:
-            return False
-        if isinstance(self._bound(), StoredCalls):
-            return False
-        if not all(map(tensors.is_torch, inputs)) or gpu_index_of(self) is None:
-            return False
-        from pipeline.runtime.cuda.torch_calls import TorchCalls
-
-        executor: Any = self._executor
-        self._torch_calls = TorchCalls(sys.modules["torch"], executor, self._artifact.manifest)
-        return True
-
     def _like_the_last(self, inputs: Mapping[str, ArrayLike]) -> list[np.ndarray] | None:
         """The full check takes longer than a small model does, so such inputs skip it."""
         accepted = self._accepted
@@ -421,29 +391,6 @@ class Model:
     def _next_state(self) -> np.ndarray:
         return random_state(self._seed, next(self._runs))
 
-    def _checked_destinations(self, out: Mapping[str, Any]) -> list[Any]:
-        dtypes = {spec.name: spec.dtype for spec in self.outputs}
-        if not isinstance(out, Mapping):
-            raise InputError(
-                f"out must be a dict from name to array, not a {type(out).__name__}.\n"
-                f"The model's outputs are {quoted([*dtypes])}."
-            )
-        for name, array in out.items():
-            if name not in dtypes:
-                raise InputError(
-                    f'the model has no output "{name}".\nIts outputs are {quoted([*dtypes])}.'
-                )
-            if tensors.is_on_gpu(array):
-                continue
-            is_array = isinstance(array, np.ndarray) and array.dtype == dtypes[name]
-            if not (is_array and array.flags.c_contiguous and array.flags.writeable):
-                raise InputError(
-                    f'out["{name}"] cannot take the output.\n'
-                    f"Pass a writable, C-contiguous numpy array of {dtypes[name]}, "
-                    "or a tensor on the model's GPU."
-                )
-        return [out.get(spec.name) for spec in self.outputs]
-
 
 def _caller(
     artifact: Artifact, choice: DeviceChoice, seed: int, position: int, executor: Executor
@@ -460,14 +407,6 @@ def _caller(
     caller = Model(dataclasses.replace(artifact, manifest=manifest), choice, seed=seed)
     caller._executor = executor
     return caller
-
-
-def _check_takes(spec: TensorSpec, given: Any, result: Any) -> None:
-    if given.shape != result.shape:
-        raise InputError(
-            f'out["{spec.name}"] has shape {format_shape(given.shape)}, but the output '
-            f"has {format_shape(result.shape)}.\nPass an array of that shape."
-        )
 
 
 def check_seed(seed: int) -> None:
