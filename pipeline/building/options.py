@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 import typing
 import warnings
 from collections.abc import Mapping
@@ -12,7 +11,8 @@ import onnx
 
 from frontends.graph.naming import unknown_name
 from frontends.graph.relax_node import node_operators
-from frontends.graph.traversal import all_nodes, model_nodes, nested_graphs
+from frontends.graph.traversal import all_nodes, nested_graphs
+from pipeline.data.quantized_operators import is_quantized
 from pipeline.errors import MachineError, UsageError
 from pipeline.runtime.devices import DeviceChoice
 from pipeline.runtime.format.manifest import Manifest
@@ -27,7 +27,6 @@ from targets.options import BuildOptions, Importer
 
 # Where a manifest's options name the layers that fell back from Winograd.
 DIRECT_LAYERS = "direct_layers"
-_QUANTIZED = re.compile("[Qq]uantize|Integer|NBits|^Q[A-Z]")
 
 
 def options_for_device(target: str, settings: BuildSettings, choice: DeviceChoice) -> BuildOptions:
@@ -106,19 +105,18 @@ def options_to_record(options: BuildOptions) -> dict[str, Any]:
     }
 
 
-def with_quantization(manifest: Manifest, verdict: Quantization) -> Manifest:
-    """Its options then have the precision that was asked for, and that of its floats beside it."""
+def with_quantization(manifest: Manifest, verdict: Quantization | Divergence) -> Manifest:
+    """Its options then have the precision that was asked for, and that of its floats beside it.
+
+    A divergence that a decoder's own check measured takes precedence.
+    """
     options = manifest.options | {"precision": verdict.precision, "floats": manifest.precision}
-    verification = dataclasses.replace(manifest.verification, quantization=verdict)
-    return dataclasses.replace(manifest, options=options, verification=verification)
-
-
-def with_divergence(manifest: Manifest, found: Divergence) -> Manifest:
-    """As `with_quantization`, for a decoder. What its own check measured takes precedence."""
-    options = manifest.options | {"precision": found.precision, "floats": manifest.precision}
-    found = manifest.verification.divergence or found
-    verification = dataclasses.replace(manifest.verification, divergence=found)
-    return dataclasses.replace(manifest, options=options, verification=verification)
+    found = manifest.verification
+    if isinstance(verdict, Divergence):
+        found = dataclasses.replace(found, divergence=found.divergence or verdict)
+    else:
+        found = dataclasses.replace(found, quantization=verdict)
+    return dataclasses.replace(manifest, options=options, verification=found)
 
 
 def with_recorded(manifest: Manifest | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -196,8 +194,7 @@ def at_the_level_needed(options: BuildOptions, model: onnx.ModelProto) -> BuildO
     """A build for `cpu` then runs on processors that lack an extension which it would not use."""
     if not isinstance(options.target, CpuSpec):
         return options
-    is_quantized = any(_QUANTIZED.search(node.op_type) for node in model_nodes(model))
-    level = without_unused_extension(options.target, is_quantized, options.precision)
+    level = without_unused_extension(options.target, is_quantized(model), options.precision)
     return dataclasses.replace(options, target=level)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from frontends.graph.storage import StoredModel
 from pipeline.building.artifacts import build_artifact, with_source, with_verification
-from pipeline.building.options import check_kept_nodes, with_divergence
+from pipeline.building.options import check_kept_nodes, with_quantization
 from pipeline.compiling.winograd_fallback import Outcome, with_fallback
 from pipeline.errors import InternalError, VerificationError
 from pipeline.measuring.report.content import Content
@@ -52,7 +52,7 @@ def built_and_checked(
         raise outcome.failure
     if (yardstick := prepared.generation.yardstick) is None:
         return outcome.artifact
-    manifest = with_divergence(outcome.artifact.manifest, yardstick.found)
+    manifest = with_quantization(outcome.artifact.manifest, yardstick.found)
     return dataclasses.replace(outcome.artifact, manifest=manifest)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 from frontends.graph.storage import DATA_FILE
 from pipeline.building.options import (
     build_options,
-    with_divergence,
     with_quantization,
     with_recorded,
 )
@@ -48,7 +47,7 @@ def rebuild(model: ModelOrPath, **keywords: Any) -> Model:
         verdict = dataclasses.replace(verdict, floats=manifest.precision)
         manifest = with_quantization(manifest, verdict)
     if found := old.manifest.verification.divergence:
-        manifest = with_divergence(manifest, found)
+        manifest = with_quantization(manifest, found)
     placement = {name: options[name] for name in ("device", "threads", "seed") if name in options}
     return model_from(dataclasses.replace(new, manifest=manifest), **placement)
 

@@ -23,6 +23,7 @@ from frontends.normalize.opset import convert_opset
 from pipeline.building.artifacts import build_artifact
 from pipeline.building.buildable import Buildable
 from pipeline.building.options import check_kept_nodes
+from pipeline.data.quantized_operators import is_quantized
 from pipeline.defaults import MAX_ERROR_OF_SCORES
 from pipeline.errors import ModelError, UsageError
 from pipeline.progress import Progress
@@ -39,7 +40,6 @@ from pipeline.quantizing.samples.store import OnDisk, Samples
 from pipeline.runtime.format.manifest import Manifest, Rounding
 from pipeline.runtime.format.verdict import KeptLayer, Quantization
 from pipeline.verification.inputs.sampling import Inputs, input_sets
-from pipeline.verification.judging.rounding import is_quantized
 from pipeline.verification.oracle.reference import Reference, ReferenceFailure
 from targets.options import BuildOptions
 
@@ -51,7 +51,6 @@ _SHARE_OF_FLOATS = 0.6
 # Each build that fails takes the next of these. With the last, nothing is lowered.
 _STRICTNESS = (1, 1.3, 2, 4, math.inf)
 _FLOAT_STRICTNESS = (1, 1.3, 3, 10, math.inf)
-_WITH_INTEGERS = ("DequantizeLinear", "MatMulInteger", "MatMulNBits", "GatherBlockQuantized")
 
 
 def gather_samples(
@@ -133,9 +132,7 @@ class Lowering:
         self._strictness, self._float_strictness = [*_STRICTNESS], [*_FLOAT_STRICTNESS]
         self._floats: Floats | None = None
         self._failed_floats: list[Floats] = []
-        self._is_quantized = is_quantized(graph.model) or any(
-            node.op_type in _WITH_INTEGERS for node in model_nodes(graph.model)
-        )
+        self._is_quantized = is_quantized(graph.model)
         if request.precision == "auto" and not (samples.are_real or self._float_precisions):
             raise needs_samples("for this target, auto chooses layers for int8 by real samples")
 

@@ -21,7 +21,7 @@ from pipeline.verification.concluding import Sample
 from pipeline.verification.judging.choices import find_choices, is_step
 from pipeline.verification.judging.comparison import scale_of
 from pipeline.verification.judging.perturbation import Nudged
-from pipeline.verification.judging.rounding import is_quantized, nudged_rounding
+from pipeline.verification.judging.rounding import nudged_rounding, rounds_to_integers
 from pipeline.verification.options import CheckOptions
 from pipeline.verification.oracle.reference import Reference, ReferenceFailure
 from pipeline.workers.emulation import EmulatedExecutor
@@ -80,7 +80,7 @@ def with_probe(
             return artifact
 
     jumping, reordered = _after_choices(graph.model)
-    is_stepped = is_quantized(graph.model)
+    is_stepped = rounds_to_integers(graph.model)
     # What other right implementations give for a quantized model, on the probe's own inputs.
     others: list[Sequence[np.ndarray]] = []
     if is_stepped:

@@ -28,8 +28,8 @@ from pipeline.verification.judging.quantized_layers import differs_only_by_steps
 from pipeline.verification.judging.rounding import (
     AMOUNTS,
     allow_for_steps,
-    is_quantized,
     nudged_rounding,
+    rounds_to_integers,
 )
 from pipeline.verification.judging.saturation import (
     exact_sigmoids,
@@ -107,7 +107,7 @@ class Judge:
 
     @property
     def _is_smooth(self) -> bool:
-        return not (self._choices or is_quantized(self._graph.model))
+        return not (self._choices or rounds_to_integers(self._graph.model))
 
     @property
     def standard(self) -> Standard:
@@ -187,7 +187,7 @@ class Judge:
         return Nudged(self._graph, self._definitions, nudged_rounding(self._graph.model))
 
     def _allow_for_rounding(self, case: _Case) -> None:
-        if not is_quantized(self._graph.model):
+        if not rounds_to_integers(self._graph.model):
             return
         plain = self._plain(case)
         run = functools.cache(functools.partial(self._with_nudged_rounding.run, case.inputs))

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 
 from frontends.graph.traversal import model_nodes
+from pipeline.data.quantized_operators import DYNAMIC, OUTPUT_SCALES
 from pipeline.runtime.format.verdict import OutputComparison
 from pipeline.verification.judging.block_rounding import block_rounding, may_round_blocks
 from pipeline.verification.judging.comparison import Tolerance, compare_output
@@ -27,28 +28,18 @@ AMOUNTS = (1, -1, 0.8, -0.8, 0.6, -0.6, 0.4, -0.4)
 _SPREAD_MARGIN, _NOISE_MARGIN, _DRIFT_MARGIN = 2, 3, 4
 # A comparison that could not see a gain of this much shows nothing.
 _GAIN_TO_SHOW = 0.02
-# The position of the scale that an operator divides by before it rounds.
-_OUTPUT_SCALES = {
-    "QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6, "QLinearAdd": 6, "QLinearMul": 6,
-    "QLinearSigmoid": 3, "QLinearLeakyRelu": 3, "QLinearSoftmax": 3, "QLinearAveragePool": 3,
-    "QLinearGlobalAveragePool": 3, "QLinearConcat": 0, "QLinearWhere": 7, "QGemm": 7,
-}  # fmt: skip
-# These choose their own scale, so their input is shifted, by this share of its largest value.
-# onnxruntime rounds in the last one where we do not, so there the shift is half a step.
-_SHIFTS = {
-    "DynamicQuantizeLinear": _NUDGE,
-    "DynamicQuantizeMatMul": _NUDGE,
-    "DynamicQuantizeLSTM": 1 / 255,
-}
+# An operator that chooses its own scale has its input shifted, by this share of its largest value.
+# onnxruntime rounds in an LSTM where we do not, so there the shift is half a step.
+_SHIFTS = dict.fromkeys(DYNAMIC, _NUDGE) | {"DynamicQuantizeLSTM": 1 / 255}
 
 
 def _rounds(node: onnx.NodeProto) -> bool:
-    if node.op_type in _OUTPUT_SCALES:
-        return any(node.input[_OUTPUT_SCALES[node.op_type] :][:1])
+    if node.op_type in OUTPUT_SCALES:
+        return any(node.input[OUTPUT_SCALES[node.op_type] :][:1])
     return node.op_type in _SHIFTS
 
 
-def is_quantized(model: onnx.ModelProto) -> bool:
+def rounds_to_integers(model: onnx.ModelProto) -> bool:
     return any(_rounds(node) or may_round_blocks(node) for node in model_nodes(model))
 
 
@@ -64,8 +55,8 @@ def nudged_rounding(model: onnx.ModelProto, rounds_blocks: bool | None = None) -
 
 
 def _nudge(node: onnx.NodeProto, write: Editor) -> None:
-    if _rounds(node) and node.op_type in _OUTPUT_SCALES:
-        position = _OUTPUT_SCALES[node.op_type]
+    if _rounds(node) and node.op_type in OUTPUT_SCALES:
+        position = OUTPUT_SCALES[node.op_type]
         factor = write.add("Add", write.number(1), write.times_amount(_NUDGE))
         node.input[position] = write.add("Mul", node.input[position], factor)
     elif _rounds(node):
