@@ -17,7 +17,7 @@ from frontends.generation.decoder import ENCODED, ENCODER_MASK, Decoder, Unrecog
 from frontends.generation.graphs import Graph, merge_repeats, value_info
 from frontends.generation.last_token import TO_THE_END, last_logits
 from frontends.generation.observing import Observed
-from frontends.generation.positions import limit_context, replace_positions
+from frontends.generation.positions.rows import limit_context, replace_positions
 from frontends.generation.source import Encoder
 from frontends.graph.naming import rename_values
 from frontends.graph.storage import StoredModel
