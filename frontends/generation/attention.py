@@ -17,6 +17,8 @@ _GROUPED_ATTRIBUTES = {
     "do_rotary", "kv_num_heads", "local_window_size", "num_heads", "rotary_interleaved", "scale",
     "softcap",
 }  # fmt: skip
+# The values at which its other attributes do nothing.
+_IDLE_VALUES, _IDLE_BY_NAME = (0, -1, b"NONE"), {"causal": (1,)}
 _GROUPED_INPUTS = 9
 
 
@@ -132,7 +134,7 @@ def _replace_grouped(caching: Caching, node: onnx.NodeProto) -> None:
     extra = [
         n
         for n, value in options.items()
-        if n not in _GROUPED_ATTRIBUTES and value not in (0, -1, b"NONE")
+        if n not in _GROUPED_ATTRIBUTES and value not in _IDLE_BY_NAME.get(n, _IDLE_VALUES)
     ]
     if extra := [*extra, *filter(None, node.input[_GROUPED_INPUTS:])]:
         raise UnrecognisedError(f'its GroupQueryAttention has "{extra[0]}"')

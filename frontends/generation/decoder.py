@@ -15,6 +15,8 @@ from pipeline.errors import UnsupportedModelError
 ENCODED, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
 # The values of these inputs follow from the sizes of a call.
 POSITIONAL_INPUTS = ("attention_mask", "position_ids", "cache_position", ENCODER_MASK)
+# Outputs with this prefix are the conditions on which a traced model's Python code decided.
+DECISION = "decision."
 
 _PRESENT = re.compile(r"present(_key_values)?(?=[._])")
 _PAST = re.compile(r"past(_key_values)?(?=[._])")
@@ -58,6 +60,7 @@ class Decoder:
     inputs: Mapping[str, onnx.ValueInfoProto]
     logits: str
     cache: tuple[Cached, ...]
+    decisions: tuple[str, ...]
 
     @staticmethod
     def of(graph: onnx.GraphProto) -> "Decoder":
@@ -78,11 +81,16 @@ class Decoder:
                 f"the decoder takes {listed(unknown, 4)}, which generation cannot supply.\n"
                 "Compile the transformers model that it came from, or leave out --task."
             )
-        return Decoder(inputs, "logits", tuple(cache))
+        return Decoder(inputs, "logits", tuple(cache), decisions_of(graph))
 
     @property
     def has_past(self) -> bool:
         return any(each.past for each in self.cache)
+
+    @property
+    def length_axes(self) -> tuple[str, ...]:
+        """The `Sizes` that grow with the sequence."""
+        return ("past", "total") if self.has_past else ("tokens",)
 
     def dtype(self, name: str) -> np.dtype:
         return helper.tensor_dtype_to_np_dtype(self.inputs[name].type.tensor_type.elem_type)
@@ -110,6 +118,10 @@ class Decoder:
             ENCODER_MASK: np.ones((sizes.batch, sizes.source)),
         }
         return {n: array.astype(self.dtype(n)) for n, array in feeds.items() if n in self.inputs}
+
+
+def decisions_of(graph: onnx.GraphProto) -> tuple[str, ...]:
+    return tuple(value.name for value in graph.output if value.name.startswith(DECISION))
 
 
 def cache_names(layers: int, cross_layers: int) -> tuple[list[str], list[str]]:

@@ -13,8 +13,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from frontends.frameworks import explained
 from frontends.generation.decoder import ENCODED, Decoder, Sizes, UnrecognisedError
 from frontends.generation.graphs import Graph, attributes_of
+from pipeline.errors import UnsupportedModelError
 
 # onnxruntime's GroupQueryAttention takes several rows of several tokens only without a past.
 _SAMPLES = (Sizes(3, 5, 0, 11), Sizes(1, 3, 4, 13), Sizes(2, 1, 10, 7))
@@ -46,18 +48,22 @@ class Observed:
         self.samples = [s if decoder.has_past else s._replace(past=0) for s in _SAMPLES]
         self.outputs = [decoder.logits, *(each.present for each in decoder.cache)]
         self.size_names = {axis: graph.new_name(f"sizes/{axis}") for axis in _AXES}
-        nodes = graph.nodes(self.outputs)
+        wanted = [*self.outputs, *decoder.decisions]
+        nodes = graph.nodes(wanted)
         tensors = [n for node in nodes if node.op_type not in _NO_TENSORS for n in node.output if n]
         shapes = {name: graph.add("Shape", name) for name in (*decoder.inputs, *tensors)}
-        varying = graph.dependents(self._sources(), self.outputs)
+        varying = graph.dependents(self._sources(), wanted)
         self.products = [n for n in nodes if n.op_type == "MatMul" and varying >= {*n.input}]
         watched = [*self.outputs[1:], *(node.input[1] for node in self.products)]
-        runs = graph.run_each([*shapes.values(), *watched], [*map(self._feeds, self.samples)])
+        what, remedy = "onnxruntime cannot run the decoder on a few tokens", "Leave out --task."
+        calls = [*map(self._feeds, self.samples)]
+        with explained(what, remedy, UnsupportedModelError):
+            runs = graph.run_each([*shapes.values(), *watched], calls)
         self.arrays = {name: runs[0][name] for name in watched}
         self._shapes = {n: tuple((*run[s].tolist(),) for run in runs) for n, s in shapes.items()}
         self._formulas: dict[tuple[int, ...], Size | None] = {}
         self._replace_shapes(nodes, varying)
-        self.activations = graph.dependents(self._sources(), self.outputs)
+        self.activations = graph.dependents(self._sources(), wanted)
 
     def _sources(self) -> list[str]:
         return ["input_ids", ENCODED, *(each.past for each in self.decoder.cache if each.past)]
@@ -80,6 +86,14 @@ class Observed:
             return None
         sizes = [self._formula(values) for values in zip(*seen, strict=True)]
         return None if None in sizes else tuple(filter(None, sizes))
+
+    def shape_at(self, name: str, sizes: Sizes) -> tuple[int, ...] | None:
+        if (shape := self.shape(name)) is None:
+            return None
+        return tuple(s.factor * math.prod(getattr(sizes, a) for a in s.axes) for s in shape)
+
+    def spans_the_past(self, name: str) -> bool:
+        return any(a in ("past", "total") for size in self.shape(name) or () for a in size.axes)
 
     def sample_shape(self, name: str) -> tuple[int, ...]:
         return self._shapes[name][0]

@@ -63,6 +63,7 @@ def read_onnx_decoder(
             "Name the folder, or its decoder_model.onnx."
         )
     decoder = Decoder.of(stored.model.graph)
+    _keep_whole_caches(stored.model.graph)
     # onnxruntime-genai's graphs leave the width of the cache to its settings.
     if width := isinstance(source, Path) and _genai_settings(source.parent).get("head_size"):
         for past in filter(None, (each.past for each in decoder.cache)):
@@ -74,6 +75,13 @@ def read_onnx_decoder(
     encoder = _encoder(source, folder, processing) if ENCODED in decoder.inputs else None
     original = _Original(stored, decoder, encoder)
     return DecoderSource(stored, encoder, processing, "onnxruntime", original.scorer)
+
+
+def _keep_whole_caches(graph: onnx.GraphProto) -> None:
+    """A GroupQueryAttention that holds only its window gives the same, but needs a fixed buffer."""
+    for node in graph.node:
+        for attribute in [a for a in node.attribute if a.name == "sliding_window_cache"]:
+            node.attribute.remove(attribute)
 
 
 def _one_branch(stored: StoredModel) -> StoredModel:

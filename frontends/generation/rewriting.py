@@ -17,7 +17,8 @@ from frontends.generation.decoder import ENCODED, ENCODER_MASK, Decoder, Unrecog
 from frontends.generation.graphs import Graph, merge_repeats, value_info
 from frontends.generation.last_token import TO_THE_END, last_logits
 from frontends.generation.observing import Observed
-from frontends.generation.positions.rows import limit_context, replace_positions
+from frontends.generation.positions.context import limit_context
+from frontends.generation.positions.rows import replace_positions
 from frontends.generation.source import Encoder
 from frontends.graph.naming import rename_values
 from frontends.graph.storage import StoredModel
@@ -70,11 +71,18 @@ def generation_graphs(
     except UnrecognisedError as error:
         is_grouped = any(node.op_type == "GroupQueryAttention" for node in model.graph.node)
         if encoder or is_grouped or not decoder.has_past or "attention_mask" not in decoder.inputs:
-            raise UnsupportedModelError(
-                f"the model cannot be built to generate, because {error}.\nLeave out --task."
-            ) from error
+            raise _refusal(error) from error
         reason = str(error)
-    return _padded(start(), reason)
+    try:
+        return _padded(start(), reason)
+    except UnrecognisedError as error:
+        raise _refusal(error) from error
+
+
+def _refusal(error: UnrecognisedError) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"the model cannot be built to generate, because {error}.\nLeave out --task."
+    )
 
 
 def _in_place(caching: Caching, encoder: Encoder | None) -> GenerationGraphs:
@@ -185,6 +193,7 @@ def _encode(caching: Caching, encoder: Encoder) -> tuple[onnx.ModelProto, int | 
 def _padded(caching: Caching, reason: str) -> GenerationGraphs:
     """For any attention: the decoder gets a copy of its cache, with the rows padded on the left."""
     observed, graph, decoder = caching.observed, caching.graph, caching.observed.decoder
+    replace_positions(caching, observed.outputs, keeps_past=True)
     # One masked token stands in for an empty past.
     past = graph.add("Max", graph.add("ReduceMax", POSITION), graph.constant([1]))
     shifts = graph.add("Sub", caching.first_positions, past)

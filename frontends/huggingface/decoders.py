@@ -13,11 +13,12 @@ import numpy as np
 import onnx
 import torch
 import transformers
+from onnx import TensorProto, helper
 
-from frontends.generation.decoder import ENCODED, ENCODER_MASK, cache_names
+from frontends.generation.decoder import DECISION, ENCODED, ENCODER_MASK, cache_names
 from frontends.generation.weights import WeightFile
 from frontends.pytorch.eager.running import left_unchanged
-from frontends.pytorch.eager.watching import Watch
+from frontends.pytorch.eager.watching import Watch, callers, is_check
 from frontends.pytorch.exporters import NEWEST_TRACED_OPSET
 from frontends.pytorch.operators.library_operators import symbolics
 from pipeline.errors import UnsupportedModelError
@@ -26,6 +27,8 @@ Tensors = Mapping[str, torch.Tensor]
 
 # No size is 1, where a model may take a short cut.
 _BATCH, _PAST, _TOKENS, _SOURCE = 2, 5, 3, 7
+# The tracer may write the number that PyTorch has for it, which is another type's in ONNX.
+_BFLOAT16 = (TensorProto.BFLOAT16, TensorProto.COMPLEX128)
 
 
 def trace_encoder(model: Any, example: np.ndarray | None, weights: WeightFile) -> onnx.ModelProto:
@@ -40,7 +43,8 @@ def trace_encoder(model: Any, example: np.ndarray | None, weights: WeightFile) -
     def encode(given: Tensors) -> list[torch.Tensor]:
         return [encoder(**given)[0]]
 
-    return _traced(model, encode, inputs, axes, [ENCODED], weights)
+    # Only a line's first decision is kept, since a later one would take the layers before it.
+    return _traced(model, encode, inputs, axes, [ENCODED], weights, once_a_line=True)
 
 
 def trace_decoder(model: Any, example: np.ndarray | None, weights: WeightFile) -> onnx.ModelProto:
@@ -145,17 +149,40 @@ def _keys_and_values(layers: Sequence[Any]) -> list[torch.Tensor]:
     return [tensor for layer in layers for tensor in (layer.keys, layer.values)]
 
 
+class _Decisions(Watch):
+    """Also keeps each condition on sizes and positions that reaches Python, with its line."""
+
+    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+        super().__init__(inputs)
+        self.conditions: list[tuple[tuple[str, int], torch.Tensor]] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        is_decision = name == "__bool__" or (name == "item" and args[0].dtype == torch.bool)
+        if is_decision and not self.is_derived(args[0]):
+            frame = next(callers())
+            if not is_check(*(line := (frame.f_code.co_filename, frame.f_lineno))):
+                self.conditions.append((line, args[0].reshape(()).bool()))
+        return super().__torch_function__(function, types, args, kwargs)
+
+
 class _Call(torch.nn.Module):
-    def __init__(self, model: Any, function: Any, names: Sequence[str]) -> None:
+    """It gives the function's results, and then the conditions that it decided on."""
+
+    def __init__(self, model: Any, function: Any, names: Sequence[str], once_a_line: bool) -> None:
         super().__init__()
         self.model, self.function, self.names, self.training = model, function, names, False
-        self.reads: list[str] = []
+        self.once_a_line, self.reads = once_a_line, list[str]()
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        # Only the first input is watched. Decisions on positions are settled by the context length.
-        with Watch(inputs[:1]) as watch:
+        # The first input has the data. The others are positions, or get mixed with it at once.
+        with _Decisions(inputs[:1]) as watch:
             self.reads = watch.reads
-            return tuple(self.function(dict(zip(self.names, inputs, strict=True))))
+            results = self.function(dict(zip(self.names, inputs, strict=True)))
+        kept = dict(reversed(watch.conditions)).items() if self.once_a_line else watch.conditions
+        return *results, *(condition for _, condition in kept)
 
 
 def _traced(
@@ -165,8 +192,9 @@ def _traced(
     axes: Mapping[str, Mapping[int, str]],
     outputs: Sequence[str],
     weights: WeightFile,
+    once_a_line: bool = False,
 ) -> onnx.ModelProto:
-    call, file = _Call(model, function, [*inputs]), io.BytesIO()
+    call, file = _Call(model, function, [*inputs], once_a_line), io.BytesIO()
     with left_unchanged(model), symbolics((), NEWEST_TRACED_OPSET):
         torch.onnx.export(
             call,
@@ -186,6 +214,16 @@ def _traced(
             f"It reads a tensor's values at {call.reads[0]}\nLeave out --task."
         )
     graph = onnx.load_from_string(file.getvalue())
+    for index, value in enumerate(graph.graph.output[len(outputs) :]):
+        graph.graph.node.append(helper.make_node("Identity", [value.name], [f"{DECISION}{index}"]))
+        value.name = f"{DECISION}{index}"
+    if any(
+        a.name == "to" and a.i in _BFLOAT16 for node in graph.graph.node for a in node.attribute
+    ):
+        raise UnsupportedModelError(
+            f"{type(model).__name__} computes a part in bfloat16 even as a float32 model, which "
+            "cannot be traced with a cache.\nLeave out --task."
+        )
     parameters = call.state_dict()
     arrays = {v.name: parameters[v.name].numpy() for v in graph.graph.input if v.name not in inputs}
     for node in graph.graph.node:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from frontends.generation.onnx_decoders import decoder_file, read_onnx_decoder
 from frontends.generation.source import DecoderSource, Encoder, Scorer
 from frontends.generation.weights import WeightFile
 from frontends.graph.storage import StoredModel
+from frontends.huggingface.encoder_length import traced_length
 from frontends.huggingface.frontend import HuggingFaceFrontend, require_transformers
 from frontends.onnx_frontend import OnnxFrontend
 from frontends.protocol import ExportRequest, refuse_options
@@ -89,6 +91,12 @@ def _from_transformers(source: Any, request: ExportRequest) -> DecoderSource:
             pictures = declared_by(loaded, request, encoder.model.graph).processing.pictures
             processing = dataclasses.replace(processing, pictures=pictures)
     stored = StoredModel(decoder, request.folder)
+    if encoder and (generation := processing.generation) and not encoder.shape:
+        encode = functools.partial(_encoded, model)
+        assert generation.encoder_length
+        length = traced_length(stored.with_graph(encoder.model), encode, generation.encoder_length)
+        generation = dataclasses.replace(generation, encoder_length=length)
+        processing = dataclasses.replace(processing, generation=generation)
     return DecoderSource(stored, encoder, processing, "transformers", lambda s: _scorer(model, s))
 
 
@@ -134,29 +142,36 @@ def _encoder_example(model: Any, repository: Any, processing: Processing) -> np.
     return examples[name]
 
 
+@contextlib.contextmanager
+def _running(model: Any) -> Iterator[None]:
+    from frontends.pytorch.eager.running import left_unchanged
+
+    with quietly(), explained("transformers cannot run the model", "Leave out --task."):
+        with _plain(model), left_unchanged(model):
+            yield
+
+
+def _encoded(model: Any, ids: np.ndarray) -> np.ndarray:
+    import torch
+
+    with _running(model):
+        return model.get_encoder()(torch.from_numpy(ids))[0].numpy()
+
+
 def _scorer(model: Any, source: Mapping[str, np.ndarray]) -> Scorer:
     """It runs the whole row at once, without a cache."""
     import torch
 
-    from frontends.pytorch.eager.running import left_unchanged
-
-    @contextlib.contextmanager
-    def running() -> Iterator[None]:
-        remedy = "Leave out --task."
-        with quietly(), explained("transformers cannot run the model", remedy):
-            with _plain(model), left_unchanged(model):
-                yield
-
     arguments: dict[str, Any] = {"use_cache": False}
     for row in source.values():
-        with running():
+        with _running(model):
             arguments["encoder_outputs"] = model.get_encoder()(torch.from_numpy(row[None]))
     name = "decoder_input_ids" if source else "input_ids"
     can_choose = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def score(tokens: np.ndarray, places: Sequence[int]) -> np.ndarray:
         chosen = {"logits_to_keep": torch.tensor(places)} if can_choose else {}
-        with running():
+        with _running(model):
             logits = model(**{name: torch.from_numpy(tokens[None])}, **arguments, **chosen).logits
         return (logits[0] if can_choose else logits[0, [*places]]).numpy()
 

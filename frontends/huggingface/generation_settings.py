@@ -101,13 +101,16 @@ def declared_generation(
     has_encoder, speech = bool(config.get("is_encoder_decoder")), None
     if has_encoder:
         speech = _speech(config, settings, repository, language_names or {})
-    end_tokens, decoder = tokens("eos_token_id"), _decoder_config(config)
+    end_tokens, decoder = tokens("eos_token_id"), _part(config, "text_config", "decoder")
+    encoder_length = _context_length(_part(config, "encoder"), "max_encoder_position_embeddings")
     start_tokens = tokens("decoder_start_token_id") or tokens("bos_token_id")
     banned = map(tuple, settings.get("bad_words_ids", ()))
     generation = Generation(
         vocabulary_size,
-        context_length=decoder.get("max_target_positions") or _context_length(decoder),
-        encoder_length=_context_length(config) if has_encoder and not speech else None,
+        context_length=_context_length(
+            decoder, "max_target_positions", "max_decoder_position_embeddings"
+        ),
+        encoder_length=encoder_length if has_encoder and not speech else None,
         defaults=_decoding(settings),
         end_tokens=end_tokens,
         start_tokens=start_tokens[:1] if has_encoder else (),
@@ -127,15 +130,16 @@ def declared_generation(
     return Processing(text=text, tokenizer=vocabulary.tokenizer, generation=generation)
 
 
-def _decoder_config(config: Settings) -> Settings:
-    nested = (config.get(key) for key in ("text_config", "decoder"))
+def _part(config: Settings, *keys: str) -> Settings:
+    """With the settings that are nested under the first of these keys that it has."""
+    nested = (config.get(key) for key in keys)
     return {**config, **next((each for each in nested if isinstance(each, dict)), {})}
 
 
-def _context_length(config: Settings) -> int:
+def _context_length(config: Settings, *own_keys: str) -> int:
     if "relative_attention_num_buckets" in config:
         return _USUAL_CONTEXT
-    lengths = (config.get(key) for key in _CONTEXT_KEYS)
+    lengths = (config.get(key) for key in (*own_keys, *_CONTEXT_KEYS))
     length = next((n for n in lengths if isinstance(n, int) and n > 0), _USUAL_CONTEXT)
     return min([length, *_rotary_limits(config)])
 

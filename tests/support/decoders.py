@@ -39,6 +39,9 @@ CONFIGS = {
     },
     "mixtral": _LIKE_LLAMA | {"num_local_experts": 4},
     "gpt_oss": _WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8},
+    "doge": _LIKE_LLAMA | {"num_hidden_layers": 1, "keep_window_size": 70},
+    "diffllama": _LIKE_LLAMA | {"num_hidden_layers": 1},
+    "falcon": _USUAL | {"num_hidden_layers": 1, "alibi": True},
     "gpt2": _USUAL | {"n_positions": 128},
     "bloom": _USUAL,
     "t5": {
@@ -46,6 +49,13 @@ CONFIGS = {
         "decoder_start_token_id": 0,
     },
     "bart": _LIKE_BART | {"max_position_embeddings": 128},
+    "bigbird_pegasus": _LIKE_BART | {
+        "decoder_layers": 1, "max_position_embeddings": 128, "block_size": 8, "num_random_blocks": 1,
+    },
+    "pegasus_x": _LIKE_BART | {
+        "decoder_layers": 1, "max_position_embeddings": 128, "block_size": 16,
+        "num_global_tokens": 4,
+    },
     "m2m_100": _LIKE_BART | {"max_position_embeddings": 128},
     "whisper": _LIKE_BART | {
         "num_mel_bins": 8, "max_source_positions": 20, "max_target_positions": 128,

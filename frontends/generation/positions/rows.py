@@ -4,43 +4,29 @@ A decoder's rows share one count of past tokens, and some models take their posi
 What such a model computes from it is made into a table, which each row reads at its own position.
 """
 
-import bisect
 from collections.abc import Sequence
 
 import numpy as np
 
-from frontends.generation.caching import POSITION, SOURCE_LENGTH, Caching
-from frontends.generation.decoder import POSITIONAL_INPUTS, Sizes, UnrecognisedError
+from frontends.generation.caching import POSITION, Caching
+from frontends.generation.decoder import Sizes, UnrecognisedError
 from frontends.generation.observing import BATCH, ONE, TOKENS, Observed
-from frontends.graph.traversal import names_read
+from frontends.generation.positions.operands import is_same, positional_operands
 
 _ROWS = 3
 
 
-def limit_context(caching: Caching) -> None:
-    """To the positions that the graph's own tables hold, which its settings may overstate."""
-    observed = caching.observed
-    names = [*_positional_operands(caching, observed.outputs)]
+def replace_positions(caching: Caching, outputs: Sequence[str], keeps_past: bool = False) -> None:
+    """Afterwards the graph is right with no past, a mask of ones, and each row's position_ids.
 
-    def fails_at(length: int) -> bool:
-        sizes = Sizes(1, 1, length - 1) if observed.decoder.has_past else Sizes(1, length, 0)
-        try:
-            observed.evaluate(names, [observed.feeds(sizes)])
-        except UnrecognisedError:
-            return True
-        return False
-
-    if fails_at(caching.context):
-        longest = bisect.bisect_left(range(1, caching.context), True, key=fails_at)
-        caching.context = longest or caching.context
-
-
-def replace_positions(caching: Caching, outputs: Sequence[str]) -> None:
-    """Afterwards the graph is right with no past, a mask of ones, and each row's position_ids."""
+    One that `keeps_past` is right with any padding before its rows. Its masks and sizes stay.
+    """
     observed, graph, context = caching.observed, caching.graph, caching.context
     rows = min(_ROWS, context)
     places = [Sizes(1, rows, past) for past in {0, min(1, context - rows), context - rows}]
-    readers = _positional_operands(caching, outputs)
+    readers = positional_operands(caching, outputs)
+    if keeps_past:
+        readers = {n: reader for n, reader in readers.items() if _is_by_token(observed, n)}
     real = [size if observed.decoder.has_past else Sizes(1, size.total, 0) for size in places]
     expected = observed.evaluate([*readers], [*map(observed.feeds, real)])
     for name, reader in readers.items():
@@ -51,6 +37,9 @@ def replace_positions(caching: Caching, outputs: Sequence[str]) -> None:
         values = [run[name] for run in expected]
         if axis is not None:
             values = [x.take(range(-rows, 0), axis) for x in values]
+        if _is_fixed(observed, name, values):
+            graph.define(name, graph.constant(values[0], values[0].dtype))
+            continue
         if _follows_position_ids(observed, name, places, values):
             continue
         result = observed.shape(reader) or ()
@@ -67,21 +56,16 @@ def replace_positions(caching: Caching, outputs: Sequence[str]) -> None:
             raise UnrecognisedError(f'"{name}" depends on the number of past tokens')
 
 
-def _positional_operands(caching: Caching, outputs: Sequence[str]) -> dict[str, str]:
-    """What activations read that may depend on a position, each with one such activation."""
-    observed, graph = caching.observed, caching.graph
-    sources = ["input_ids", POSITION, SOURCE_LENGTH, *caching.states, *observed.activations]
-    activations = graph.dependents(sources, outputs)
-    counts = ("past", "total") if observed.decoder.has_past else ("tokens",)
-    lengths = [*POSITIONAL_INPUTS, *(observed.size_names[axis] for axis in counts)]
-    positional = graph.dependents(lengths, outputs) - activations
-    return {
-        name: node.output[0]
-        for node in graph.nodes(outputs)
-        if node.output[0] in activations
-        for name in names_read(node)
-        if name in positional
-    }
+def _is_by_token(observed: Observed, name: str) -> bool:
+    return (observed.shape(name) or ()).count(TOKENS) == 1 and not observed.spans_the_past(name)
+
+
+def _is_fixed(observed: Observed, name: str, values: Sequence[np.ndarray]) -> bool:
+    """Whether it is a table that a branch chooses by the length, and one serves the context."""
+    node, shape = observed.graph.producer(name), observed.shape(name)
+    is_chosen = node is not None and node.op_type == "If" and len(shape or ()) > 1
+    is_static = not any(size.axes for size in shape or ())
+    return is_chosen and is_static and all(np.array_equal(x, values[0]) for x in values)
 
 
 def _follows_position_ids(
@@ -97,16 +81,7 @@ def _follows_position_ids(
         runs = observed.evaluate([name], calls)
     except UnrecognisedError:  # A table that was cut to the past's length is too short now.
         return False
-    return all(_is_same(run[name], x) for run, x in zip(runs, values, strict=True))
-
-
-def _is_same(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    """A vectorized sine may round differently in the tail of an array."""
-    if ours.shape != theirs.shape or ours.dtype.kind != "f":
-        return np.array_equal(ours, theirs)
-    return np.allclose(
-        ours, theirs, rtol=0, atol=8 * np.finfo(ours.dtype).eps * abs(theirs).max(initial=0)
-    )
+    return all(is_same(run[name], x) for run, x in zip(runs, values, strict=True))
 
 
 def _from_table(
@@ -121,7 +96,7 @@ def _from_table(
     table = observed.evaluate([name], [observed.feeds(Sizes(1, caching.context, 0))])[0][name]
     axis = shape.index(TOKENS)
     is_tabular = all(
-        _is_same(table.take(range(sizes.past, sizes.total), axis), value)
+        is_same(table.take(range(sizes.past, sizes.total), axis), value)
         for sizes, value in zip(places, values, strict=True)
     )
     if axis == 0 or shape[0] not in (BATCH, ONE):  # It gets a batch axis by broadcasting.

@@ -92,6 +92,8 @@ class Snapshot:
 
     def __init__(self, module: torch.nn.Module, copies_tensors: bool = True) -> None:
         self._module, self.members = module, members_of(module)
+        tables = (part._modules for part in module.modules())
+        self._children = [(table, dict(table)) for table in tables if isinstance(table, dict)]
         values = {id(member.value): member.value for member in self.members.values()}
         self.contents = {
             key: value.clone() if torch.is_tensor(value) else copy.copy(value)
@@ -132,6 +134,8 @@ class Snapshot:
         return apply
 
     def restore(self) -> None:
+        for table, children in self._children:  # A call may swap one layer for another.
+            table.update(children)
         for member in self.members.values():
             value, content = member.value, self.contents.get(id(member.value))
             if torch.is_tensor(content) and not is_same(content, value):

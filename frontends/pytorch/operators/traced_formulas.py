@@ -12,6 +12,7 @@ from frontends.pytorch.operators.formulas import FORMULAS, aten
 
 # The formulas need Round, and Equal on floats.
 _OLDEST_OPSET = 11
+_AXES_AS_INPUT = 18
 _ELEMENTWISE = (
     "atan2", "expm1", "floor_divide", "log1p", "logaddexp", "logaddexp2", "remainder", "sign",
 )  # fmt: skip
@@ -212,6 +213,23 @@ def _repeat_interleave(graph: Any, x: Value, repeats: Value, *arguments: Value) 
     return graph.op("Gather", x, places, axis_i=axis)
 
 
+def _rms_norm(graph: Any, x: Value, shape: Value, weight: Value, epsilon: Value) -> Value | None:
+    """The tracer has none. Without an epsilon, PyTorch takes that of the type it computes in."""
+    if not isinstance(sizes := _constant(shape), list):
+        return None
+
+    def normalized(x: _Traced, gain: Any = 1) -> _Traced:
+        axes = [*range(-len(sizes), 0)]
+        if graph.opset < _AXES_AS_INPUT:
+            mean = x.node("ReduceMean", x * x, axes_i=axes)
+        else:
+            mean = _Traced(graph, x.value, torch.int64).node("ReduceMean", x * x, axes)
+        small = torch.finfo(x.dtype).eps if epsilon.node().mustBeNone() else _constant(epsilon)
+        return x / x.node("Sqrt", x.node("Add", mean, small)) * gain
+
+    return _on_floats(normalized, graph, x, *([] if weight.node().mustBeNone() else [weight]))
+
+
 _SYMBOLICS: dict[str, Symbolic] = {
     **{name: functools.partial(_on_floats, FORMULAS[getattr(aten, name)]) for name in _ELEMENTWISE},
     **dict.fromkeys(("addmm", "baddbmm"), _product),
@@ -221,6 +239,7 @@ _SYMBOLICS: dict[str, Symbolic] = {
     "div": _divide,
     **dict.fromkeys(("floor_divide", "floordiv"), _floor_divide),
     "repeat_interleave": _repeat_interleave,
+    "rms_norm": _rms_norm,
 }
 
 

@@ -15,8 +15,11 @@ from pipeline.progress import silent
 from pipeline.settings import CheckSettings, SourceSettings
 from pipeline.source.preparing import prepare_source
 from pipeline.verification.generation.checking import check_export
+from pipeline.verification.generation.playing import GraphPlayer
+from pipeline.verification.generation.scripts import Call, Script
 from pipeline.verification.options import CheckOptions
 from tests.support.decoders import tiny_model
+from tests.support.models import run_onnxruntime
 
 CHECK = CheckOptions.of(CheckSettings())
 
@@ -61,6 +64,105 @@ def test_attention_with_sinks_gets_a_copy_of_its_cache(tmp_path):
         assert not attentions(checked(tiny_model("gpt_oss", num_hidden_layers=1), tmp_path))
 
 
+def test_the_context_ends_where_python_would_take_another_branch(tmp_path):
+    pytest.importorskip("transformers")
+    with pytest.warns(UserWarning, match="each step copies"):
+        assert (
+            read_processing(checked(tiny_model("doge"), tmp_path)).generation.context_length == 70
+        )
+
+
+@pytest.mark.parametrize(("kind", "length"), [("bigbird_pegasus", 7 * 8), ("pegasus_x", 128)])
+def test_an_encoder_ends_only_at_a_branch_that_matters(kind, length, tmp_path):
+    pytest.importorskip("transformers")
+    source = tiny_model(kind)
+    layers = [*source.modules()]
+    assert read_processing(checked(source, tmp_path)).generation.encoder_length == length
+    assert [*source.modules()] == layers  # BigBird swaps its attention when it reads a short text.
+
+
+def test_pytorch_s_own_rms_norm_is_traced_and_a_part_in_bfloat16_is_refused(tmp_path):
+    pytest.importorskip("transformers")
+    with pytest.warns(UserWarning, match="each step copies"):
+        checked(tiny_model("diffllama"), tmp_path)
+    with pytest.raises(pipeline.UnsupportedModelError, match="a part in bfloat16"):
+        pipeline.export(tiny_model("falcon"), task="generate")
+
+
+def written_decoder(angles="Identity(places)", read="Identity({})", scores="Identity(products)"):
+    """It has one head and no settings. `places` are position_ids, and `counted` follow the past."""
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 21]>
+        g (int64[b,t] input_ids, int64[b,n] attention_mask, int64[b,t] position_ids,
+           float[b,1,p,8] "past.0.key", float[b,1,p,8] "past.0.value")
+        => (float[b,t,50] logits, float[b,1,n,8] "present.0.key", float[b,1,n,8] "present.0.value")
+        <int64[1] first = {{1}}, int64[1] second = {{2}}, int64[1] back = {{-300}},
+         int64[1] end = {{99999}}, int64[2] middle = {{1,2}}, int64 zero = {{0}}, int64 one = {{1}},
+         int64 limit = {{300}}, float lowest = {{-1e30}}, float none = {{0}}> {{
+            ts = Shape <start = 1> (input_ids)  tokens = Squeeze(ts)
+            ps = Shape <start = 2, end = 3> ("past.0.key")  past = Squeeze(ps)
+            total = Add(past, tokens)  counted = Range(past, total, one)
+            places = Identity(position_ids)  last = ReduceMax <keepdims = 0> (places)
+            is_long = GreaterOrEqual(last, limit)  shifted = Add(places, limit)
+            whole = {angles}  real = Cast <to = 1> (whole)
+            minus = Neg(first)  column = Unsqueeze(real, minus)  wave = Cos(column)
+            words = Gather(table, input_ids)  x = Mul(words, wave)  q = Unsqueeze(x, first)
+            v = Tanh(q)
+            "present.0.key" = Concat <axis = 2> ("past.0.key", q)
+            "present.0.value" = Concat <axis = 2> ("past.0.value", v)
+            keys = {read.format('"present.0.key"')}  values = {read.format('"present.0.value"')}
+            turned = Transpose <perm = [0,1,3,2]> (keys)  products = MatMul(q, turned)
+            ks = Shape <start = 2, end = 3> (keys)  count = Squeeze(ks)  start = Sub(count, tokens)
+            across = Range(zero, count, one)  down = Range(start, count, one)
+            rows = Unsqueeze(down, first)  earlier = LessOrEqual(across, rows)
+            cut = Neg(ks)  ones = Slice(attention_mask, cut, end, first)
+            flags = Cast <to = 9> (ones)  wide = Unsqueeze(flags, middle)  seen = And(earlier, wide)
+            mask = Where(seen, none, lowest)  scores = {scores}  masked = Add(scores, mask)
+            shares = Softmax(masked)  mixed = MatMul(shares, values)
+            y = Squeeze(mixed, first)  logits = MatMul(y, head)
+        }}""")
+    rng = np.random.default_rng(0)
+    model.graph.initializer.extend(
+        numpy_helper.from_array(rng.normal(size=shape).astype("f"), name)
+        for name, shape in (("table", (50, 8)), ("head", (8, 50)))
+    )
+    return model
+
+
+@pytest.mark.parametrize(
+    ("change", "context"),
+    [
+        ({}, 4096),
+        ({"angles": "Where(is_long, shifted, places)"}, 300),  # As LongRoPE does.
+        ({"read": "Slice({}, back, end, second)"}, 300),
+    ],
+)
+def test_the_context_ends_where_a_graph_changes_its_ways(change, context, tmp_path):
+    model = checked(written_decoder(**change), tmp_path)
+    assert attentions(model)
+    assert read_processing(model).generation.context_length == context
+
+
+def test_padding_does_not_move_a_position_that_is_counted_from_the_past(tmp_path):
+    source = written_decoder(angles="Div(counted, limit)", scores="Abs(products)")
+    with pytest.warns(UserWarning, match="each step copies"):
+        graph = prepare_source(
+            source, tmp_path, None, silent, SourceSettings(task="generate")
+        ).reference
+    tokens = np.random.default_rng(0).integers(50, size=(2, 400))
+    script = Script(tokens, (Call((0, 0), 399, (399, 9)), Call((399, 9), 1)))
+    found = GraphPlayer(graph).play(script)[1]
+    for row, length in enumerate((400, 10)):
+        feeds = {
+            "input_ids": tokens[row : row + 1, :length],
+            "position_ids": np.arange(length)[None],
+        }
+        feeds["attention_mask"] = np.ones((1, length), np.int64)
+        feeds |= dict.fromkeys(("past.0.key", "past.0.value"), np.zeros((1, 1, 0, 8), "f"))
+        right = run_onnxruntime(source, feeds)["logits"][0, -1]
+        np.testing.assert_allclose(found[row], right, atol=1e-4)
+
+
 def test_grouped_query_attention_with_a_window_and_a_short_rotary_table(tmp_path):
     model = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
@@ -73,7 +175,8 @@ def test_grouped_query_attention_with_a_window_and_a_short_rotary_table(tmp_path
             last = Sub(lengths, one)  last32 = Cast <to = 6> (last)
             shape = Shape(attention_mask)  total = Gather(shape, one)  total32 = Cast <to = 6> (total)
             y, "present.0.key", "present.0.value" = com.microsoft.GroupQueryAttention
-                <num_heads = 2, kv_num_heads = 1, do_rotary = 1, local_window_size = 5>
+                <num_heads = 2, kv_num_heads = 1, do_rotary = 1, local_window_size = 5,
+                 sliding_window_cache = 1, causal = 1>
                 (qkv, , , "past_key_values.0.key", "past_key_values.0.value", last32, total32, cos, sin)
             logits = MatMul(y, head)
         }""")

@@ -43,3 +43,16 @@ def test_onnxruntime_genai_s_own_file_serves_too(tmp_path):
     }
     found = generation_of_folder(folder_with(tmp_path, genai_config=config), 10).generation
     assert (found.context_length, found.end_tokens, found.defaults.temperature) == (77, (2,), 0)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"max_encoder_position_embeddings": 90, "max_decoder_position_embeddings": 40},
+        {"encoder": {"max_position_embeddings": 90}, "decoder": {"n_positions": 40}},
+    ],
+)
+def test_an_encoder_and_its_decoder_have_their_own_lengths(config, tmp_path):
+    folder = folder_with(tmp_path, config=config | {"is_encoder_decoder": True})
+    found = generation_of_folder(folder, 10).generation
+    assert (found.encoder_length, found.context_length) == (90, 40)
