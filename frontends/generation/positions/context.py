@@ -50,7 +50,7 @@ def limit_context(caching: Caching) -> None:
                 observed.shape_at(name, sizes) in (None, np.shape(values[name]))
                 for name in operands
             )
-            and all(values[name] == short[name] for name in decisions)
+            and all(is_same(values[name], short[name]) for name in decisions)
             and all(keeps_its_start(name, values) for name in steady)
             and all(_cuts_as_it_did(observed, node, sizes, values) for node in slices)
         )
@@ -110,9 +110,10 @@ def _slices_of_lengths(observed: Observed) -> list[onnx.NodeProto]:
 
 def _cuts_as_it_did(observed: Observed, node: onnx.NodeProto, sizes: Sizes, values: Values) -> bool:
     shape = list(observed.shape_at(node.input[0], sizes) or ())
-    starts, ends, axes, steps = (
-        values[name].tolist() if name else None for name in [*node.input, "", ""][1:5]
-    )
+    names = [*node.input, "", ""][1:5]
+    bounds: list[list[int]] = [values[name].tolist() if name else [] for name in names]
+    starts, ends, axes, steps = bounds
     for index, axis in enumerate(axes or range(len(starts))):
-        shape[axis] = len(range(shape[axis])[starts[index] : ends[index] : steps and steps[index]])
+        part = slice(starts[index], ends[index], steps[index] if steps else 1)
+        shape[axis] = len(range(shape[axis])[part])
     return tuple(shape) == observed.shape_at(node.output[0], sizes)

@@ -163,31 +163,40 @@ def test_padding_does_not_move_a_position_that_is_counted_from_the_past(tmp_path
         np.testing.assert_allclose(found[row], right, atol=1e-4)
 
 
-def test_grouped_query_attention_with_a_window_and_a_short_rotary_table(tmp_path):
-    model = onnx.parser.parse_model("""
+_CHOSEN = """If(is_long) <then_branch = a () => (float[] x) { x = Sin(angles) },
+    else_branch = b () => (float[] z) { z = Cos(angles) }>"""
+
+
+@pytest.mark.parametrize(("cosines", "context"), [("Cos(angles)", 70), (_CHOSEN, 50)])
+def test_grouped_query_attention_with_a_window_and_short_rotary_tables(cosines, context, tmp_path):
+    model = onnx.parser.parse_model(
+        """
         <ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
         g (int64[b,t] input_ids, int64[b,n] attention_mask,
            float[b,1,p,32] "past_key_values.0.key", float[b,1,p,32] "past_key_values.0.value")
         => (float[b,t,50] logits, float[b,1,n,32] "present.0.key", float[b,1,n,32] "present.0.value")
-        <int64[1] axes = {1}, int64 one = {1}> {
+        <int64[1] axes = {1}, int64 one = {1}, int64 limit = {50}> {
             qkv = Gather(table, input_ids)
             lengths = ReduceSum <keepdims = 0> (attention_mask, axes)
             last = Sub(lengths, one)  last32 = Cast <to = 6> (last)
             shape = Shape(attention_mask)  total = Gather(shape, one)  total32 = Cast <to = 6> (total)
+            is_long = Greater(total, limit)  cos = COSINES  sin = Sin(angles)
             y, "present.0.key", "present.0.value" = com.microsoft.GroupQueryAttention
                 <num_heads = 2, kv_num_heads = 1, do_rotary = 1, local_window_size = 5,
                  sliding_window_cache = 1, causal = 1>
                 (qkv, , , "past_key_values.0.key", "past_key_values.0.value", last32, total32, cos, sin)
             logits = MatMul(y, head)
-        }""")
+        }""".replace("COSINES", cosines)
+    )
     rng = np.random.default_rng(0)
-    angles = rng.uniform(0, 6, (70, 8))
-    arrays = {"cos": np.cos(angles), "sin": np.sin(angles)}
+    arrays = {"angles": rng.uniform(0, 6, (70, 8))}
     arrays |= {"table": rng.normal(size=(50, 128)), "head": rng.normal(size=(64, 50))}
     model.graph.initializer.extend(
         numpy_helper.from_array(x.astype("f"), n) for n, x in arrays.items()
     )
-    assert read_processing(checked(model, tmp_path)).generation.context_length == 70
+    rewritten = checked(model, tmp_path)
+    assert read_processing(rewritten).generation.context_length == context
+    assert "If" not in {node.op_type for node in rewritten.graph.node}
 
 
 def test_what_cannot_generate_is_refused_by_name():
