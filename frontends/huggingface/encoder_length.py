@@ -53,9 +53,8 @@ def traced_length(
     def is_new(length: int) -> bool:
         return run([*names], length) not in harmless
 
-    for length in (
-        min(2**bits, most) for bits in range(_SHORTEST.bit_length(), most.bit_length() + 1)
-    ):
+    for bits in range(_SHORTEST.bit_length(), most.bit_length() + 1):
+        length = min(2**bits, most)
         while last < length and is_new(length):
             last += 1 + bisect.bisect_left(range(last + 1, length), True, key=is_new)
             if not is_right(last):
