@@ -34,7 +34,12 @@ EVERY_LEVEL = [
 CASES = {
     "x86-64-v3+vnni": EVERY_LEVEL,
     "x86-64-v4+vnni": EVERY_LEVEL,
-    "x86-64-v4": [*EVERY_LEVEL, (layers.PICTURE, "centered=1"), (layers.MATMUL, "centered=2")],
+    "x86-64-v4": [
+        *EVERY_LEVEL,
+        (layers.PICTURE, "centered=1"),
+        (layers.MATMUL, "centered=2"),
+        *((each, "bounded") for each in layers.BOUNDED),
+    ],
 }
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from pathlib import Path
+from statistics import NormalDist
 
 import numpy as np
 import tvm
@@ -16,7 +17,7 @@ from targets.graph.provenance import Origins
 from targets.graph.symbols import Symbols
 from targets.ir.blocks.format import BlockLayout
 from targets.ir.blocks.weights import BlockWeights, Parts
-from targets.ir.conv_task import ConvTask
+from targets.ir.conv_task import LARGEST_PAIR, ConvTask
 from targets.ir.dtypes import BF16, INT8
 from targets.ir.expressions import Expr
 from targets.ir.formula_task import FormulaTask, Parameter
@@ -115,7 +116,9 @@ def _weights(task: Task) -> np.ndarray | BlockWeights | None:
     taps = [window.taps for window in shape.windows][shape.is_flat :]
     random, sizes = np.random.default_rng(0), (shape.filters, shape.group_channels, *taps)
     if task.types.operand == INT8:
-        return random.integers(-128, 128, sizes, np.int8)
+        # A quarter of the most wide pairs that the task allows, half of them of each sign.
+        spread = LARGEST_PAIR / math.sqrt(2) / -NormalDist().inv_cdf(task.wide_pairs / 8)
+        return (random.standard_normal(sizes, np.float32) * spread).clip(-128, 127).astype(np.int8)
     values = random.random(sizes, np.float32)
     values -= 0.5
     values *= 4 / math.sqrt(shape.group_channels * shape.taps)

@@ -8,6 +8,7 @@ from tvm import relax, tirx
 
 from targets.cpu.bfloat16 import with_conversions
 from targets.cpu.candidates import candidates, gains_from_bf16, unranked_candidates
+from targets.cpu.instructions import multiplies_byte_pairs
 from targets.cpu.kernels.generic import schedule_generic
 from targets.cpu.kernels.procedures import schedule_procedure
 from targets.cpu.spec import BF16_FEATURE, CpuSpec
@@ -52,6 +53,7 @@ class CpuBackend:
             lambda task: candidates(task, cpu, options.uses_winograd),
             unranked=lambda task: unranked_candidates(task, cpu),
             has_fixed_matmuls=True,
+            reads_wide_pairs=multiplies_byte_pairs(cpu),
             lowers=lambda shape: gains_from_bf16(shape, cpu, options.uses_winograd),
         )
 

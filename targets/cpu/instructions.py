@@ -167,6 +167,12 @@ def pair_products_for(cpu: CpuSpec) -> PairProducts | None:
     return next((each for each in _PAIR_PRODUCTS if each.feature in cpu.features), None)
 
 
+def multiplies_byte_pairs(cpu: CpuSpec) -> bool:
+    """Whether `pmaddubsw` is its quickest product of bytes."""
+    has_dot_product = instruction_for(TaskTypes(INT8, "int32", "int32"), cpu).left_bytes
+    return not has_dot_product and pair_products_for(cpu) is not None
+
+
 # The lanes that `packed_by_avx2` makes one register of.
 AVX2_BYTES = 32
 

@@ -104,6 +104,11 @@ class KernelOperand:
     placement: Placement
 
 
+# The products of any unsigned bytes with weights of one sign fit 16 bits, if those add up to this.
+LARGEST_PAIR = 128
+# The shares below 1 that a task's `wide_pairs` is rounded up to, so that layers can share a kernel.
+RARE_WIDE_PAIRS, FEW_WIDE_PAIRS = 1 / 512, 1 / 64
+
 # An epilogue is evaluated for a vector of neighbouring results, along this axis.
 EPILOGUE_LANE = Axis("lane", 0)
 
@@ -127,6 +132,8 @@ class ConvTask:
     format of its activations.
     An int8 layer sums (source - source_zero) * weights exactly, and its padding adds nothing.
     With a `prologue`, its source holds floats, and that term of `epilogue_sum` makes each a byte.
+    At most the share `wide_pairs` of its neighbouring weights add up to over `LARGEST_PAIR`
+    in size. That is only a hint for choosing a kernel: each is exact for any weights.
     """
 
     shape: ConvShape
@@ -139,6 +146,7 @@ class ConvTask:
     blocks: BlockFormat | None = None
     source_zero: int = 0
     prologue: Value | None = None
+    wide_pairs: float = 1.0
 
     @property
     def layout(self) -> BlockLayout:

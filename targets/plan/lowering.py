@@ -27,7 +27,7 @@ from targets.plan.packing import ComputedWeights
 from targets.plan.precision import Precisions
 from targets.plan.products.matmuls import lower_matmul
 from targets.plan.products.repeats import index_before_reshape, is_repeated, only_feeds_matmuls
-from targets.plan.quantized import prologue_of
+from targets.plan.quantized import prologue_of, wide_pairs_of
 from targets.plan.siblings import extents_of, merged_fusion, strides_within
 
 
@@ -206,6 +206,7 @@ class _Lowering:
             blocks=fusion.blocks,
             source_zero=fusion.source_zero,
             prologue=prologue.term if prologue else None,
+            wide_pairs=wide_pairs_of(fusion) if self._calls.library.reads_wide_pairs else 1.0,
         )
         if isinstance(weights := fusion.weights, ComputedWeights):
             dense = self._buffers.stored(weights.value, plain_order(weights.shape))

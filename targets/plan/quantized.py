@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import tvm
 from tvm import relax
 
-from targets.ir.conv_task import epilogue_sum
+from targets.ir.conv_task import FEW_WIDE_PAIRS, LARGEST_PAIR, RARE_WIDE_PAIRS, epilogue_sum
 from targets.ir.dtypes import BYTE_TYPES, FP32
 from targets.ir.indexing import own_axes
 from targets.ir.strided import Strided
@@ -14,12 +15,15 @@ from targets.ir.tasks import Declined
 from targets.ir.terms import Binary, Cast, Constant, Element, Op, Term, Value, binary, constant
 from targets.ir.traversal import rebuilt, substituted
 from targets.plan.formulas import Formula
+from targets.plan.fusion import Fusion
 from targets.plan.inlining import Deferred
 
 # The types of an epilogue's operands, and of its result, in a graph that has int8 layers.
 EPILOGUE_TYPES = (FP32.dtype, "int32", *BYTE_TYPES)
 # A formula of more terms than this is worth a kernel of its own.
 MAX_CHEAP_TERMS = 12
+# About this many of a layer's weights stand for all of them.
+_SAMPLED_WEIGHTS = 2**17
 
 Makers = Mapping[relax.Expr, Formula]
 
@@ -40,6 +44,18 @@ def bytes_of(source: relax.Expr, makers: Makers) -> tuple[relax.Expr, int]:
                     sign = 1 if op is Op.SUBTRACT else -1
                     return formula.inputs[read.source], sign * int(number.number)
     raise Declined("its weights have 8 bits, but its input does not")
+
+
+def wide_pairs_of(layer: Fusion) -> float:
+    """Its task's `wide_pairs`. Neighbours are those along the channels, and then along the taps."""
+    weights = layer.weights
+    if not layer.is_int8 or layer.shape.groups > 1 or not isinstance(weights, np.ndarray):
+        return 1.0
+    sample = np.moveaxis(weights[:: weights.size // _SAMPLED_WEIGHTS + 1], 1, -1)
+    rows = sample.reshape(len(sample), -1).astype(np.int16)
+    is_wide = np.abs(rows[:, :-1:2] + rows[:, 1::2]) > LARGEST_PAIR
+    shares = RARE_WIDE_PAIRS, FEW_WIDE_PAIRS, 1.0
+    return next(share for share in shares if is_wide.sum() <= share * is_wide.size)
 
 
 def is_cheap_operand(value: relax.Expr, makers: Makers, depth: int = 3) -> bool:

@@ -90,6 +90,8 @@ class KernelLibrary:
     has_fixed_matmuls: bool = False
     # Whether an int8 layer of this shape can quantize its source as it reads it.
     takes_prologue: Callable[[ConvShape], bool] = lambda _: False
+    # Whether it chooses an int8 layer's kernel by the task's `wide_pairs`.
+    reads_wide_pairs: bool = False
     # Whether a layer of this shape gains from a lower precision. None stands for weights in blocks.
     lowers: Callable[[ConvShape | None], bool] = lambda _: True
     # Whether its fp32 layers may multiply on tensor cores.

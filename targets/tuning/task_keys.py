@@ -143,6 +143,7 @@ def _spelt_record(x: object) -> tuple[str, dict[str, object]]:
                 "operands": x.operands, "result": x.result, **_spelt_types(x.types),
                 **({"source_zero": x.source_zero} if x.source_zero else {}),
                 **({"prologue": x.prologue} if x.prologue else {}),
+                **({"wide_pairs": str(x.wide_pairs)} if x.wide_pairs < 1 else {}),
                 **({"blocks": x.blocks} if x.blocks else {}),
             }  # fmt: skip
         case BlockFormat():

@@ -1,7 +1,7 @@
 """Int8 layers as tasks, their exact sums, and a library of chosen kernels for them."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tvm
@@ -9,7 +9,15 @@ import tvm_ffi
 
 from targets.cpu.backend import CpuBackend
 from targets.cpu.candidates import candidates
-from targets.ir.conv_task import NO_WINDOW, ConvShape, ConvTask, KernelOperand, Window, epilogue_sum
+from targets.ir.conv_task import (
+    NO_WINDOW,
+    RARE_WIDE_PAIRS,
+    ConvShape,
+    ConvTask,
+    KernelOperand,
+    Window,
+    epilogue_sum,
+)
 from targets.ir.dtypes import INT8, TaskTypes
 from targets.ir.formula_task import Parameter
 from targets.ir.strided import dense_strides
@@ -35,6 +43,7 @@ class Layer:
     batch: int = 1
     is_dynamic: bool = False
     is_planar: bool = False
+    wide_pairs: float = 1.0
 
     @property
     def outputs(self):
@@ -71,6 +80,7 @@ class Layer:
             tensor("int32", batch, self.filters, *self.outputs),
             TaskTypes(INT8, "int32", "int32"),
             source_zero=self.zero,
+            wide_pairs=self.wide_pairs,
         )
 
     def sums(self, source, weights):
@@ -95,12 +105,19 @@ class Layer:
         typical = np.clip(random.standard_t(3, shape) * 15 + random.integers(256), 0, 255)
         weights = random.integers(-128, 128, self.weight_shape)
         ends = np.where(np.arange(self.filters) % 2, 127, -128).reshape(-1, *[1] * (len(shape) - 1))
+        # In twos and fours, these add up to just what 16 bits hold, and to just more.
+        edges = random.choice([-65, -64, -33, -32, 0, 32, 33, 64, 65], self.weight_shape[1:])
         for source, factors in (
             (typical, weights),
             (random.integers(0, 256, shape), weights),
             (random.choice([0, 255], shape), random.choice([-128, 127], self.weight_shape)),
             (random.choice([0, 96, 160, 255], shape), np.broadcast_to(ends, self.weight_shape)),
             (np.full(shape, 255), np.broadcast_to(ends, self.weight_shape)),
+            (
+                random.choice([0, 254, 255], shape),
+                random.normal(0, 25, weights.shape).clip(-99, 99),
+            ),
+            (random.choice([254, 255], shape), np.broadcast_to(edges, self.weight_shape)),
         ):
             yield (source.astype(int) + low).astype(self.dtype), factors.astype(np.int8)
 
@@ -124,6 +141,7 @@ GROUPED = Layer(10, 2, (3, 4, 5), taps=2, dilation=2, pad=1, groups=2, dtype="in
 DEPTHWISE = Layer(19, 19, (6, 31), taps=3, pad=1, groups=19, zero=7)
 FEW_CHANNELS = Layer(4, 4, (9, 10), taps=5, stride=2, pad=2, groups=4, dtype="int8", zero=-128)
 SQUARES = Layer(18, 40, (13, 10), taps=3, pad=1, zero=255, batch=2, is_dynamic=True)
+BOUNDED = [replace(each, wide_pairs=RARE_WIDE_PAIRS) for each in (PICTURE, MATMUL, STRIDED)]
 
 
 def kernel_for(layer, cpu, words=""):

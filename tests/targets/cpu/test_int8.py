@@ -16,7 +16,10 @@ from targets.cpu import instructions
 from targets.cpu.kernels.int8 import panel_jobs
 from targets.cpu.kernels.int8.winograd_transforms import MAX_CHANNELS
 from targets.cpu.spec import CPU_LEVELS
+from targets.options import BuildOptions
+from tests.support.candidates import tasks_of
 from tests.support.int8_layers import (
+    BOUNDED,
     DEPTHWISE,
     FEW_CHANNELS,
     GROUPED,
@@ -67,7 +70,19 @@ def test_this_processor_s_kernels_are_exact(tmp_path, monkeypatch):
 @pytest.mark.parametrize("level", ["x86-64-v2", "x86-64-v4"])
 def test_no_sum_saturates_without_a_dot_product(tmp_path, level):
     cases = [(PICTURE, "centered=1"), (MATMUL, "centered=2"), (DEPTHWISE, "")]
+    cases += [(each, "bounded") for each in BOUNDED]
     assert_exact(cases, here_with_tiles_of(level), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("level", "largest", "way"),
+    [("x86-64-v3", 64, "bounded"), ("x86-64-v3", 127, "centered=2"), ("x86-64-v3+vnni", 64, "")],
+)
+def test_small_weights_spare_the_centering(level, largest, way):
+    weights = np.random.default_rng(0).integers(-largest, largest, (64, 128), np.int8)
+    model = parse_model("g (uint8[9,64] x) => (y) { y = MatMulInteger(x, w) }", w=weights)
+    (task,) = tasks_of(model, BuildOptions(CPU_LEVELS[level])).values()
+    assert re.fullmatch(rf"int8 \dx\d ?{way} blocks.*", task.candidates[0])
 
 
 @pytest.mark.parametrize("level", ["x86-64-v4+vnni", "armv8-a+dotprod"])

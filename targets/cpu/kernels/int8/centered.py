@@ -11,7 +11,6 @@ and so do the negative ones. Nearly all do. A step along the depth in which they
 So the data decide only the time, which doubles at worst.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -26,6 +25,7 @@ from targets.cpu.kernels.int8.products import (
     EachStep,
     Sums,
     packed_panels,
+    shared_products,
     word_at,
 )
 from targets.cpu.kernels.int8.windows import Windows
@@ -62,6 +62,7 @@ class CenteredProducts:
         self._length = round_up(self._depth, 2 * WORD_BYTES)
         self.steps, self.step_bytes = self._length // self._step, self._step * tile.vectors * lanes
         self.tile_bytes = tile.rows * self._length
+        self.panel_bytes = (WORD_BYTES + self._length) * tile.vectors * lanes
         # An odd number of cache lines, so that the records start in different cache sets. It has
         # room for steps of either size, so that the two can share it.
         lines = ceil_div(self._extra(0, 0) + self.tile_bytes // 2, CACHE_LINE_FLOATS) | 1
@@ -240,15 +241,10 @@ class CenteredProducts:
     def _add(
         self, cells: Sequence[Cell], inputs: Sequence[Expr], factors: list[list[Expr]], scale: int
     ) -> None:
-        vectors, pairs = self._vectors, self._pairs
-        inputs = [T.bind(vectors.splat(word)) for word in inputs]
+        inputs = [T.bind(self._vectors.splat(word)) for word in inputs]
         for cell, own in zip(cells, factors, strict=True):
-            halves = (
-                tirx.reinterpret(f"int16x{2 * vectors.lanes}", pairs.of_bytes(factor, word))
-                for factor, word in zip(own, inputs, strict=True)
-            )
-            both = tirx.reinterpret(f"int32x{vectors.lanes}", functools.reduce(tirx.Add, halves))
-            cell.set(pairs.of_halves(both, vectors.constant(scale * 0x10001, "int32")) + cell.get())
+            products = shared_products(self._pairs, zip(own, inputs, strict=True), scale)
+            cell.set(products + cell.get())
 
 
 class AdaptiveProducts:
@@ -260,6 +256,7 @@ class AdaptiveProducts:
         self.windows, self.tile_bytes = long.windows, long.tile_bytes
         self._short.windows = self.windows
         self.steps, self.step_bytes = long.steps, long.step_bytes
+        self.panel_bytes = long.panel_bytes
 
     def pack(self, panels: np.ndarray) -> np.ndarray:
         return self._long.pack(panels)

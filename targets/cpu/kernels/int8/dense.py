@@ -5,6 +5,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.cpu.instructions import instruction_for, pair_products_for
+from targets.cpu.kernels.int8.bounded import BoundedProducts
 from targets.cpu.kernels.int8.centered import AdaptiveProducts, CenteredProducts
 from targets.cpu.kernels.int8.panel_jobs import Chunk, PanelJobs
 from targets.cpu.kernels.int8.plans import DensePlan, FilterPanels
@@ -29,11 +30,14 @@ def dense_kernel(task: ConvTask, plan: DensePlan, cpu: CpuSpec) -> Kernel:
 
 
 def _products_for(task: ConvTask, plan: DensePlan, cpu: CpuSpec) -> Products:
-    if plan.centered_words and (pairs := pair_products_for(cpu)):
-        if plan.centered_words == 2:
+    pairs, way = pair_products_for(cpu), plan.way
+    if pairs and way.is_bounded:
+        return BoundedProducts(task, pairs, cpu.lanes, plan.tile, way.gathers)
+    if pairs and way.centered_words:
+        if way.centered_words == 2:
             return AdaptiveProducts(task, pairs, cpu.lanes, plan.tile)
         return CenteredProducts(task, pairs, cpu.lanes, plan.tile, words=1)
-    return DirectProducts(task, instruction_for(task.types, cpu), plan.tile, plan.gathers)
+    return DirectProducts(task, instruction_for(task.types, cpu), plan.tile, way.gathers)
 
 
 class _DenseKernel:
@@ -42,7 +46,7 @@ class _DenseKernel:
         self._products = products = _products_for(task, plan, cpu)
         self._filters = FilterPanels(task.shape.group_filters, cpu.lanes, plan.tile.vectors)
         self._panel_count = task.shape.groups * self._filters.count
-        self._panel_bytes = WORD_BYTES * self._filters.width + products.steps * products.step_bytes
+        self._panel_bytes = products.panel_bytes
         self.weight_count = self._panel_count * self._panel_bytes
 
     def pack(self, weights: np.ndarray) -> np.ndarray:

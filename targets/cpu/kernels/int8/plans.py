@@ -7,7 +7,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from targets.cpu.instructions import CpuInstruction, instruction_for, pair_products_for
+from targets.cpu.instructions import (
+    CpuInstruction,
+    instruction_for,
+    multiplies_byte_pairs,
+    pair_products_for,
+)
+from targets.cpu.kernels.int8.bounded import MAX_BOUNDED_DEPTH
 from targets.cpu.kernels.int8.products import WORD_BYTES
 from targets.cpu.kernels.int8.windows import Windows
 from targets.cpu.kernels.int8.winograd_transforms import MAX_CHANNELS, TRANSFORMS
@@ -16,7 +22,7 @@ from targets.cpu.primitives.recoding import Recoding
 from targets.cpu.primitives.tensors import REGISTERS_TOGETHER
 from targets.cpu.primitives.vectors import Vectors
 from targets.cpu.spec import CpuSpec
-from targets.ir.conv_task import ConvShape, ConvTask
+from targets.ir.conv_task import FEW_WIDE_PAIRS, RARE_WIDE_PAIRS, ConvShape, ConvTask
 from targets.ir.dtypes import FIXED_MATMUL_TYPES
 from targets.ir.expressions import Expr
 from targets.ir.rounding import ceil_div
@@ -32,28 +38,49 @@ LINE_FILTERS = 64
 DYNAMIC_PIXELS = 24
 # From this many filters and this depth on, centering a row pays even if its values spread widely.
 MIN_CENTERED_FILTERS, MIN_CENTERED_DEPTH = 128, 24
+# A word of weights is wide if it is so for any filter of its panel, so those panels are narrow.
+MAX_BOUNDED_VECTORS = 2
 # Winograd's weights take memory, so its estimate must be under this share of the direct kernel's.
 WINOGRAD_MARGIN = 0.85
 
 
 @dataclass(frozen=True)
-class DensePlan:
-    """One job computes up to `blocks` register tiles of pixels by `panels`.
+class Way:
+    """If it `gathers`, each window is first staged as a row.
 
-    With `centered_words`, a step takes up to that many words of centered bytes. If the plan
-    `gathers`, each window is first staged as a row.
+    With `centered_words`, a step takes up to that many words of centered bytes. If it `is_bounded`,
+    the weights prove that the bytes need no centering.
     """
 
-    tile: RegisterTile
-    centered_words: int
     gathers: bool
+    centered_words: int = 0
+    is_bounded: bool = False
+
+    @property
+    def byte_words(self) -> int:
+        """How many words a step of `pmaddubsw` takes, or 0 if another instruction multiplies."""
+        return 2 if self.is_bounded else self.centered_words
+
+    def __str__(self) -> str:
+        if self.centered_words:
+            return f" centered={self.centered_words}"
+        return (" bounded" if self.is_bounded else "") + (" gathered" if self.gathers else "")
+
+
+_PLAIN = Way(gathers=False)
+
+
+@dataclass(frozen=True)
+class DensePlan:
+    """One job computes up to `blocks` register tiles of pixels by `panels`."""
+
+    tile: RegisterTile
+    way: Way
     blocks: int
     panels: int
 
     def __str__(self) -> str:
-        way = f" centered={self.centered_words}" if self.centered_words else ""
-        way = way or (" gathered" if self.gathers else "")
-        return f"int8 {self.tile}{way} blocks={self.blocks} panels={self.panels}"
+        return f"int8 {self.tile}{self.way} blocks={self.blocks} panels={self.panels}"
 
 
 @dataclass(frozen=True)
@@ -110,8 +137,8 @@ def dense_plans(task: ConvTask, cpu: CpuSpec) -> Iterator[DensePlan]:
     ways = _ways(task, cpu, instruction)
     rules = [
         [
-            _cut_into_jobs(shape, cpu, instruction, tile, *way)
-            for tile in _ranked_tiles(shape, cpu, instruction, pixels, way[0])
+            _cut_into_jobs(shape, cpu, instruction, tile, way)
+            for tile in _ranked_tiles(shape, cpu, instruction, pixels, way)
         ]
         for way in ways
     ]
@@ -129,28 +156,36 @@ def _with_other_jobs(rule: Plan, panel_count: int) -> Iterator[Plan]:
     yield replace(rule, blocks=min(rule.blocks, 4), panels=panel_count)
 
 
-def _ways(task: ConvTask, cpu: CpuSpec, instruction: CpuInstruction) -> list[tuple[int, bool]]:
-    """Pairs of `centered_words` and `gathers`, the rule's first."""
+def _ways(task: ConvTask, cpu: CpuSpec, instruction: CpuInstruction) -> list[Way]:
+    """The rule's comes first."""
     shape, depth = task.shape, task.shape.taps * task.shape.group_channels
     if shape.groups > 1:
-        return [(0, False)]
+        return [Way(gathers=False)]
     recoding = Recoding(task, instruction.left_bytes or "int16")
     # Staging a row is the quicker way to convert it, unless its neighbours share its bytes.
     gathers = shape.taps == 1 and Windows(task, recoding, instruction.depth).is_copied
     # A small window of a picture wastes less of its pairs as one row.
     gathers = gathers or (depth <= 32 and not instruction.left_bytes)
-    plain = [(0, gathers), (0, not gathers)]
-    if instruction.left_bytes or not pair_products_for(cpu):
+    plain = [Way(gathers), Way(not gathers)]
+    if not multiplies_byte_pairs(cpu):
         return plain
-    centered = [(2, True), (1, True)]
+    centered = [Way(gathers=True, centered_words=words) for words in (2, 1)]
     pays = shape.filters >= MIN_CENTERED_FILTERS and depth >= MIN_CENTERED_DEPTH
-    return [*centered, *plain] if pays else [*plain, *centered]
+    others = [*centered, *plain] if pays else [*plain, *centered]
+    if task.wide_pairs > FEW_WIDE_PAIRS or depth > MAX_BOUNDED_DEPTH:
+        return others
+    windows = Windows(task, Recoding(task, "uint8"), WORD_BYTES)
+    bounded = Way(windows.runs > 1 or (shape.taps == 1 and windows.is_copied), is_bounded=True)
+    # Wide words are slower than centered ones, and about as quick as the plain way's.
+    others.insert(1 if pays and task.wide_pairs > RARE_WIDE_PAIRS else 0, bounded)
+    return others
 
 
 def _ranked_tiles(
-    shape: ConvShape, cpu: CpuSpec, instruction: CpuInstruction, pixels: int, words: int = 0
+    shape: ConvShape, cpu: CpuSpec, instruction: CpuInstruction, pixels: int, way: Way = _PLAIN
 ) -> list[RegisterTile]:
     """The first one's width does not depend on the pixels, and so neither does the packing."""
+    words = way.byte_words
 
     def fits(tile: RegisterTile) -> bool:
         if not words:
@@ -164,7 +199,8 @@ def _ranked_tiles(
         loads = 0.4 * (tile.rows + tile.vectors) * ceil_div(rows, tile.rows) * panels
         return tile.cost(instruction, rows, panels * tile.vectors) + loads
 
-    vectors = min(ceil_div(shape.group_filters, cpu.lanes), MAX_VECTORS)
+    most = MAX_BOUNDED_VECTORS if way.is_bounded else MAX_VECTORS
+    vectors = min(ceil_div(shape.group_filters, cpu.lanes), most)
     tiles = [RegisterTile(r + 1, v + 1) for r in range(MAX_ROWS) for v in range(vectors)]
     tiles = [tile for tile in tiles if fits(tile)]
     # Widths that are powers of two make whole registers of bytes.
@@ -177,15 +213,10 @@ def _panel_count(shape: ConvShape, cpu: CpuSpec, tile: RegisterTile) -> int:
 
 
 def _cut_into_jobs(
-    shape: ConvShape,
-    cpu: CpuSpec,
-    instruction: CpuInstruction,
-    tile: RegisterTile,
-    words: int,
-    gathers: bool,
+    shape: ConvShape, cpu: CpuSpec, instruction: CpuInstruction, tile: RegisterTile, way: Way
 ) -> DensePlan:
     depth, count = shape.taps * shape.group_channels, _panel_count(shape, cpu, tile)
-    tile_bytes = tile.rows * depth * (1 if words else WORD_BYTES // instruction.depth)
+    tile_bytes = tile.rows * depth * (1 if way.byte_words else WORD_BYTES // instruction.depth)
     # A dynamic size may be as small as 1.
     sizes = shape.batch, *(window.outputs for window in shape.windows)
     least = ceil_div(math.prod(size for size in sizes if isinstance(size, int)), tile.rows)
@@ -195,7 +226,7 @@ def _cut_into_jobs(
         # The weights stay in cache, so each job finishes a few pixels that stay in the first level.
         most = min(cpu.l1_bytes // 3 // tile_bytes, MAX_CHUNK_PIXELS // 4 // tile.rows)
         blocks = max(2, min(most, tiles // (2 * WANTED_JOBS)))
-        return DensePlan(tile, words, gathers, blocks, count)
+        return DensePlan(tile, way, blocks, count)
     blocks = max(2, min(cpu.l2_bytes // 3 // tile_bytes, MAX_CHUNK_PIXELS // tile.rows))
     panels = max(1, min(LINE_FILTERS // (tile.vectors * cpu.lanes), count // WANTED_JOBS))
     if isinstance(shape.pixels, int):
@@ -204,7 +235,7 @@ def _cut_into_jobs(
         if passes * chunks < WANTED_JOBS:  # So few jobs could not be dealt out evenly.
             chunks = 2 * ceil_div(WANTED_JOBS // 2, passes) if passes % 2 else ceil_div(8, passes)
         blocks = min(blocks, ceil_div(tiles, chunks))
-    return DensePlan(tile, words, gathers, blocks, panels)
+    return DensePlan(tile, way, blocks, panels)
 
 
 def suits_winograd(shape: ConvShape) -> bool:

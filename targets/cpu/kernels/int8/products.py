@@ -1,6 +1,7 @@
 """The sums of one register tile, by an instruction that is exact for any bytes."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -8,13 +9,14 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from targets.cpu.instructions import CpuInstruction
+from targets.cpu.instructions import CpuInstruction, PairProducts
 from targets.cpu.kernels.int8.panel_jobs import Slot, Staging
 from targets.cpu.kernels.int8.windows import Windows
 from targets.cpu.primitives.microkernel import RegisterTile, multiply_tile
 from targets.cpu.primitives.recoding import Recoding
 from targets.cpu.primitives.vectors import Vectors, viewed_as
 from targets.ir.conv_task import ConvTask
+from targets.ir.dtypes import DType
 from targets.ir.expressions import Buffer, Expr, lanes_of
 from targets.ir.rounding import round_up
 from targets.tir.loops import let
@@ -26,11 +28,15 @@ EachStep = Callable[[Expr], None]
 
 
 class Products(Staging, Protocol):
-    """A panel of weights has a word for each filter, and then `steps` of `step_bytes`."""
+    """A panel of weights has a word for each filter, and then `steps` of `step_bytes`.
+
+    With whatever follows those, it takes `panel_bytes`.
+    """
 
     windows: Windows
     steps: int
     step_bytes: int
+    panel_bytes: int
 
     def pack(self, panels: np.ndarray) -> np.ndarray:
         """[panels, depth, filters] as [panels, bytes]."""
@@ -72,28 +78,38 @@ def _widening(instruction: CpuInstruction) -> CpuInstruction:
     return replace(instruction, multiply_add=multiply_add)
 
 
-class DirectProducts:
-    """With `gathers`, each window is staged as a row. Otherwise it is read in the image.
+def shared_products(pairs: PairProducts, factors: Iterable[tuple[Expr, Expr]], scale: int) -> Expr:
+    """The dot products of words of unsigned and signed bytes, all added up, times `scale`.
 
-    A filter's header is what the zero point takes from its sums.
+    They share 16 bits for the first two bytes and 16 for the others, which must hold them.
+    """
+    products = [pairs.of_bytes(unsigned, signed) for unsigned, signed in factors]
+    vectors = Vectors(lanes_of(products[0]))
+    halves = (tirx.reinterpret(f"int16x{2 * vectors.lanes}", each) for each in products)
+    total = tirx.reinterpret(f"int32x{vectors.lanes}", functools.reduce(tirx.Add, halves))
+    return pairs.of_halves(total, vectors.constant(scale * 0x10001, "int32"))
+
+
+class RecodedRows:
+    """A tile's rows in one `dtype`, which fill whole words.
+
+    With `gathers`, each window is staged as a row. Otherwise it is read in the image.
     """
 
     def __init__(
-        self, task: ConvTask, instruction: CpuInstruction, tile: RegisterTile, gathers: bool
+        self, task: ConvTask, dtype: DType, lanes: int, tile: RegisterTile, gathers: bool
     ) -> None:
         self._shape, self._tile, self._gathers = task.shape, tile, gathers
-        self._depth, self._vectors = instruction.depth, Vectors(instruction.columns)
-        self._instruction = instruction if instruction.left_bytes else _widening(instruction)
-        self._recoding = Recoding(task, instruction.left_bytes or "int16")
+        self._depth, self._vectors = WORD_BYTES // np.dtype(dtype).itemsize, Vectors(lanes)
+        self._recoding = Recoding(task, dtype)
         self.windows = Windows(task) if gathers else Windows(task, self._recoding, self._depth)
         self._length = round_up(self.windows.runs * self.windows.length, self._depth)
-        self.steps = self._length // self._depth
-        self.step_bytes = self._depth * tile.vectors * instruction.columns
-        self.tile_bytes = gathers * tile.rows * self.steps * WORD_BYTES
+        self._words = self._length // self._depth
+        self.tile_bytes = gathers * tile.rows * self._words * WORD_BYTES
 
-    def pack(self, panels: np.ndarray) -> np.ndarray:
-        headers = -self._recoding.zero * panels.sum(1, dtype=np.int64)
-        return packed_panels(headers, panels, self._depth, self._depth)
+    def _headers(self, panels: np.ndarray) -> np.ndarray:
+        """What the zero point takes from each filter's sums."""
+        return -self._recoding.zero * panels.sum(1, dtype=np.int64)
 
     def allocate(self, tiles: Expr) -> Sequence[Buffer]:
         return [T.alloc_buffer((tiles * self._tile.rows * self._length,), self._recoding.dtype)]
@@ -112,20 +128,36 @@ class DirectProducts:
             for spare in range(windows.runs * windows.length, self._length):
                 T.buffer_store(rows, tirx.const(0, self._recoding.dtype), [first + spare])
 
+    def _starts(self, index: Expr, slot: Slot, group: Expr) -> tuple[Buffer, list[Expr]]:
+        """The buffer that a tile's rows are in, and where each begins."""
+        rows, windows = self._tile.rows, self.windows
+        if self._gathers:
+            first = let(slot.index * rows * self._length)
+            return slot.buffers[0], [first + row * self._length for row in range(rows)]
+        pixels = (windows.pixel(index, rows, row) for row in range(rows))
+        skipped = group * self._shape.group_channels
+        return windows.image, [windows.start(pixel) + skipped for pixel in pixels]
+
+
+class DirectProducts(RecodedRows):
+    def __init__(
+        self, task: ConvTask, instruction: CpuInstruction, tile: RegisterTile, gathers: bool
+    ) -> None:
+        dtype, width = instruction.left_bytes or "int16", tile.vectors * instruction.columns
+        super().__init__(task, dtype, instruction.columns, tile, gathers)
+        self._instruction = instruction if instruction.left_bytes else _widening(instruction)
+        self.steps, self.step_bytes = self._words, self._depth * width
+        self.panel_bytes = WORD_BYTES * width + self.steps * self.step_bytes
+
+    def pack(self, panels: np.ndarray) -> np.ndarray:
+        return packed_panels(self._headers(panels), panels, self._depth, self._depth)
+
     def multiply(
         self, index: Expr, slot: Slot, group: Expr, weights: Buffer, panel: Expr, each: EachStep
     ) -> Sums:
         tile, vectors, windows = self._tile, self._vectors, self.windows
-        if self._gathers:
-            source, runs = slot.buffers[0], 1
-            first = let(slot.index * tile.rows * self._length)
-            starts = [first + row * self._length for row in range(tile.rows)]
-        else:
-            source, runs, skipped = windows.image, windows.runs, group * self._shape.group_channels
-            starts = [
-                windows.start(windows.pixel(index, tile.rows, row)) + skipped
-                for row in range(tile.rows)
-            ]
+        source, starts = self._starts(index, slot, group)
+        runs = 1 if self._gathers else windows.runs
 
         def input_at(row: int, run: Expr, step: Expr) -> Expr:
             offset = windows.offset(run) if runs > 1 else 0
