@@ -1,6 +1,7 @@
 """The operators that onnxruntime's quantizers write."""
 
 import dataclasses
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +11,7 @@ from pipeline.importer.operators.math.linear_algebra import times
 from pipeline.importer.operators.microsoft.attention import attend_projected
 from pipeline.importer.operators.microsoft.fused import embed_layer_normalization
 from pipeline.importer.operators.nn.activations import leaky_relu, over_rows
-from pipeline.importer.operators.nn.pooling import average_pool, global_average_pool
+from pipeline.importer.operators.nn.pooling import average_pool
 from pipeline.importer.operators.nn.recurrent import Direction, lstm
 from pipeline.importer.operators.nn.windows import AutoPad, Ints
 from pipeline.importer.operators.quantized import standard
@@ -26,13 +27,13 @@ from pipeline.importer.tensors.layout import (
     unsqueeze,
 )
 from pipeline.importer.tensors.quantized import (
-    centered,
     dequantized,
     quantized,
     rounded,
     unless_zero,
 )
-from pipeline.importer.tensors.reductions import softmax
+from pipeline.importer.tensors.reductions import mean, softmax, total
+from pipeline.importer.tensors.sizes import MAX_INT32
 from pipeline.importer.tensors.tensor import Quantization, Tensor
 from targets.tir.scalars import as_expression, integer_range
 
@@ -133,14 +134,6 @@ def _concat(node: Node, scale: Tensor, zero: Tensor, *triples: Tensor, axis: int
     return concat([_quantized(part, scale, zero, zero) for part in parts], axis)
 
 
-def _pooled(
-    pool: Converter, node: Node, x: Tensor, channels_last: int, **attributes: Any
-) -> Tensor:
-    if not channels_last:
-        return pool(node, x, **attributes)
-    return move_axis(pool(node, move_axis(x, -1, 1), **attributes), 1, -1)
-
-
 def _global_average_pool(
     node: Node,
     x: Tensor,
@@ -151,9 +144,14 @@ def _global_average_pool(
     *,
     channels_last: int = 0,
 ) -> Tensor:
-    return _quantized(
-        _pooled(global_average_pool, node, _real(x, x_scale, x_zero), channels_last), scale, zero, x
-    )
+    """The bytes are summed as integers, if those cannot overflow."""
+    axes = range(1, x.rank - 1) if channels_last else range(2, x.rank)
+    count = math.prod(x.shape[axis] for axis in axes)
+    if not isinstance(count, int) or not 0 < 255 * count <= MAX_INT32:
+        return _quantized(mean(_real(x, x_scale, x_zero), axes), scale, zero, x)
+    sums = total(cast(x, "int32"), axes)
+    sums = sums - cast(x_zero, "int32") * count if x_zero else sums
+    return _quantized(cast(sums, "float32") * (x_scale / count), scale, zero, x)
 
 
 def _average_pool(
@@ -172,12 +170,13 @@ def _average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    pooled = _pooled(
-        average_pool, node, _real(x, x_scale, x_zero), channels_last, kernel_shape=kernel_shape,
+    real = _real(x, x_scale, x_zero)
+    pooled = average_pool(
+        node, move_axis(real, -1, 1) if channels_last else real, kernel_shape=kernel_shape,
         auto_pad=auto_pad, ceil_mode=ceil_mode, count_include_pad=count_include_pad,
         pads=pads, strides=strides,
     )  # fmt: skip
-    return _quantized(pooled, scale, zero, x)
+    return _quantized(move_axis(pooled, 1, -1) if channels_last else pooled, scale, zero, x)
 
 
 def _gemm(
@@ -302,8 +301,8 @@ def _dynamic_lstm(
     """Only the weights are quantized. onnxruntime also rounds the states, which is less exact."""
 
     def real(steps: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-        scale, zero = (unsqueeze(flatten(p, 1), 1) for p in (scale, zero))
-        return transpose(centered(steps, zero, "float32") * scale, (0, 2, 1))
+        scale, zero = (unsqueeze(flatten(p, 1), 2) for p in (scale, zero))
+        return dequantized(Quantization(transpose(steps, (0, 2, 1)), scale, zero))
 
     return lstm(
         node, x, real(weights, weight_scale, weight_zero),

@@ -9,15 +9,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 from tvm import tirx
 
 from pipeline.importer.node import Converter, Node, all_in_float32
 from pipeline.importer.operators.tensor.indexing import checked_lengths
 from pipeline.importer.operators.tensor.slicing import padded
+from pipeline.importer.tensors.elementwise import cast
 from pipeline.importer.tensors.failures import Unsupported
 from pipeline.importer.tensors.kernels import procedure
 from pipeline.importer.tensors.layout import (
     chunks,
+    expand,
     flatten,
     full,
     narrow,
@@ -28,9 +31,11 @@ from pipeline.importer.tensors.layout import (
     transpose,
     with_shape,
 )
+from pipeline.importer.tensors.quantized import centered
 from pipeline.importer.tensors.reductions import matmul
 from pipeline.importer.tensors.sizes import Size
 from pipeline.importer.tensors.tensor import Builder, Tensor
+from targets.ir.dtypes import BYTE_TYPES
 from targets.ir.rounding import ceil_div
 from targets.tir.arithmetic import Cell, c_math
 from targets.tir.intrinsics import extreme
@@ -97,10 +102,12 @@ class _Layer:
     """One direction. Its hidden units are padded to whole vectors.
 
     `inputs` is [step, batch, gate, unit], with its bias; `weights` is [vector, source, gate, lane].
+    With `scales`, which are [gate, unit] like `bias`, the weights are integers.
     """
 
     inputs: Tensor
     weights: Tensor
+    scales: Tensor | None
     bias: Tensor
     peepholes: Tensor | None
     functions: list[Activation]
@@ -131,16 +138,21 @@ class _Block:
     def recurred(self, source: int, gates: tuple[int, ...]) -> list[list[Cell]]:
         """By item and gate. Several sums in one loop keep the processor's adders busy."""
         if (key := (source, *gates)) not in self.sums:
-            weights, bias = self.layer.weights, self.layer.bias
-            self.sums[key] = [[variable(bias[g, self.index]) for g in gates] for _ in self.items]
+            weights, scales, bias = self.layer.weights, self.layer.scales, self.layer.bias
+            starts = [
+                as_expression(0, bias.dtype) if scales else bias[g, self.index] for g in gates
+            ]
+            self.sums[key] = [[*map(variable, starts)] for _ in self.items]
             with loop(weights.shape[1]) as k:
                 for position, gate in enumerate(gates):
+                    weight = as_expression(weights[self.vector, k, gate, self.lane], bias.dtype)
                     for item, sums in zip(self.items, self.sums[key], strict=True):
                         sum_ = sums[position]
-                        sum_.set(
-                            sum_.get()
-                            + self.state(source, item, k) * weights[self.vector, k, gate, self.lane]
-                        )
+                        sum_.set(sum_.get() + self.state(source, item, k) * weight)
+            if scales:
+                for sums in self.sums[key]:
+                    for gate, sum_ in zip(gates, sums, strict=True):
+                        sum_.set(sum_.get() * scales[gate, self.index] + bias[gate, self.index])
         return self.sums[key]
 
 
@@ -272,6 +284,23 @@ def _in_vectors(x: Tensor, axis: int) -> Tensor:
     return padded(x, [0] * x.rank, replaced([0] * x.rank, axis, -x.shape[axis] % _MAX_LANES))
 
 
+def _as_integers(recurrence: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Constant bytes less their zero point, and each row's scale.
+
+    Every step reads them all, and as floats they would leave the cache far sooner.
+    """
+    found = recurrence.quantization
+    if not (found and recurrence.is_constant and found.integers.dtype in BYTE_TYPES):
+        return None
+    if found.block_size or found.scale.shape[2:] not in ((), (1,)):
+        return None
+    steps = centered(found.integers, found.zero, "int16")
+    values, ends = np.asarray(steps.constant), np.iinfo(np.int8)
+    are_bytes = ((ends.min <= values) & (values <= ends.max)).all()
+    scales = pick(expand(found.scale, (*steps.shape[:2], 1)), 2, 0)
+    return cast(steps, "int8") if are_bytes else steps, scales
+
+
 def _recurrent(cell: _Cell) -> Converter:
     def convert(
         node: Node,
@@ -310,6 +339,7 @@ def _recurrent(cell: _Cell) -> Converter:
                 else full(builder, (count, *shape), 0, x.dtype)
             )
 
+        recurrence, scales = _as_integers(recurrence) or (recurrence, None)
         weights, recurrence = (
             checked(weights, "W", rows, weights.shape[-1]),
             checked(recurrence, "R", rows, hidden),
@@ -343,8 +373,8 @@ def _recurrent(cell: _Cell) -> Converter:
             vectors = input_bias.shape[1] // width
             lanes = reshape(by_gate(recurrence, d), (cell.gates, vectors, width, hidden))
             layer = _Layer(
-                inputs, transpose(lanes, (1, 3, 0, 2)), recurrent_bias,
-                peepholes and by_gate(peepholes, d), functions[d * each :], clip,
+                inputs, transpose(lanes, (1, 3, 0, 2)), scales and by_gate(scales, d),
+                recurrent_bias, peepholes and by_gate(peepholes, d), functions[d * each :], clip,
                 variant,
             )  # fmt: skip
             results.append(

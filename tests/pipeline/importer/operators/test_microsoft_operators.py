@@ -102,14 +102,15 @@ def test_quantized_products(check):
 
 def test_quantized_layers(check):
     check(
-        """g (uint8[1,2,3,3] x, uint8[1,2,3,3] y) => (a, b, c, d, e, f, h) {
+        """g (uint8[1,2,3,3] x, uint8[1,2,3,3] y) => (a, b, c, d, e, f, h, i) {
             a = com.microsoft.QLinearAdd(x, s, z, y, t, z, u, z)
             b = com.microsoft.QLinearMul(x, s, z, y, t, z, u, z)
             c = com.microsoft.QLinearSigmoid(x, s, z, t, z)
             d = com.microsoft.QLinearLeakyRelu <alpha = 0.3> (x, s, z, u, z)
             e = com.microsoft.QLinearConcat <axis = 1> (u, z, x, s, z, y, t, z)
             f = com.microsoft.QLinearGlobalAveragePool(x, s, z, u, z)
-            h = com.microsoft.QLinearAveragePool <kernel_shape = [2, 2]> (x, s, z, u, z) }""",
+            h = com.microsoft.QLinearAveragePool <kernel_shape = [2, 2]> (x, s, z, u, z)
+            i = com.microsoft.QLinearGlobalAveragePool <channels_last = 1> (x, s, z, u, z) }""",
         {"x": steps(1, 2, 3, 3), "y": steps(1, 2, 3, 3)},
         s=number(0.113),
         t=number(0.0171),

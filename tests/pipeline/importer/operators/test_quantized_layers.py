@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.support import oracle
 from tests.support.kernels import kinds
 
 RNG = np.random.default_rng(0)
@@ -171,3 +172,20 @@ def test_bytes_with_a_float16_scale_stay_bytes_when_they_are_moved(check):
         m=steps("int8", 16, 5), s=np.float16(2**-5), z=np.uint8(9),
     )  # fmt: skip
     assert not any("block" in kind for kind in layers(model))
+
+
+def test_recurrent_weights_stay_integers():
+    """Less their zero point, the LSTM's fit bytes and the GRU's do not."""
+    random = np.random.default_rng(0)
+    oracle.check(
+        "cpu",
+        """g (float[4,3,6] x) => (y, z) {
+            a = DequantizeLinear <axis = 1> (signed, by_row)
+            y = LSTM <hidden_size = 5, direction = "bidirectional"> (x, w, a, b)
+            c = DequantizeLinear(unsigned, scale, zero)
+            z = GRU <hidden_size = 5> (x, v, c) }""",
+        w=(2, 20, 6), v=(1, 15, 6), b=(2, 40), scale=np.float32(0.003), zero=np.uint8(30),
+        signed=random.integers(-128, 128, (2, 20, 5), np.int8),
+        unsigned=random.integers(0, 256, (1, 15, 5), np.uint8),
+        by_row=random.uniform(0.001, 0.01, 20).astype(np.float32), generic="LSTM GRU",
+    )  # fmt: skip
