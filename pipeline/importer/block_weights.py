@@ -18,6 +18,7 @@ from pipeline.importer.tensors.reductions import matmul
 from pipeline.importer.tensors.tensor import Builder, Tensor
 from targets.ir.blocks.format import PANEL, UNPACKS, WORD, WORD_BITS, BlockLayout
 from targets.ir.blocks.weights import BlockWeights, Parts, packed_codes
+from targets.tir.intrinsics import from_half_bits
 from targets.tir.procedures import Index
 from targets.tir.scalars import Scalar, as_expression, converted, flat_index
 
@@ -60,8 +61,7 @@ class PackedMatrix:
         if dtype == "uint8":
             return _as_float(_field(self.words[start + position // 4], position % 4, 8))
         half = _field(self.words[start + position // 2], position % 2, 16)
-        # A finite half's bits, in their places in a float32, are the same number times 2**-112.
-        return tirx.reinterpret("float32", (half & 0x7FFF) << 13 | half >> 15 << 31) * 2.0**112
+        return from_half_bits(as_expression(half, "int32"))
 
 
 def _field(word: Scalar, position: Scalar, bits: int) -> Scalar:

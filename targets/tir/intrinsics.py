@@ -89,6 +89,18 @@ def from_stored(value: Expr, dtype: str) -> Expr:
     return value if type_of(value) == kind else tirx.Cast(kind, value)
 
 
+def from_half_bits(bits: Expr) -> Expr:
+    """Float32, from the bits of finite halves in int32.
+
+    No step makes a subnormal float32, which a caller's thread may have been told to read as zero.
+    """
+    floats, size = with_lanes_of(bits, "float32"), bits & 0x7FFF
+    normal = tirx.reinterpret(floats, (size << 13) + ((127 - 15) << 23))
+    subnormal = tirx.Cast(floats, size) * 2.0**-24
+    value = tirx.reinterpret(type_of(bits), tirx.Select(size < 0x400, subnormal, normal))
+    return tirx.reinterpret(floats, value | bits >> 15 << 31)
+
+
 def to_stored(value: Expr, dtype: str) -> Expr:
     """Floats, rounded for a buffer of this type."""
     if type_of(value) == (kind := with_lanes_of(value, dtype)):

@@ -1,3 +1,5 @@
+import contextlib
+import ctypes
 import platform
 import shutil
 import subprocess
@@ -126,3 +128,32 @@ def test_siblings_merge_and_take_their_epilogues():
     expected = out.result(a * b / (a.sum(-1) * b.sum(-1))[..., None]) + x
     assert_close(model.run({"t": t}), {"y": expected}, 2e-6)
     assert kinds(model).count("block_matmul") == 2
+
+
+@contextlib.contextmanager
+def reading_subnormals_as_zero():
+    """As `torch.set_flush_denormal` has it. The last word of the environment is x86's MXCSR."""
+    library, before = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
+    library.fegetenv(before)
+    library.fesetenv((ctypes.c_uint32 * 8)(*before[:7], before[7] | 0x8040))
+    try:
+        yield
+    finally:
+        library.fesetenv(before)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="sets x86-64's flags")
+def test_scales_that_are_subnormal_halves_survive_a_thread_that_flushes():
+    codes = np.random.default_rng(0).integers(-128, 128, (32, 64), np.int8)
+    scales = np.float32([1, -3, 1023, 1024] * 8) * np.float32(2**-24)
+    graph = parse_model(
+        """g (int64[32] ids, float[1,64] x) => (e, y) {
+            table = DequantizeLinear <axis = 0> (codes, scales)
+            e = Gather(table, ids)  t = Transpose(table)  y = MatMul(x, t) }""",
+        codes=codes, scales=scales,
+    )  # fmt: skip
+    model = pipeline.compile(graph, target="cpu:x86-64-v2", verify=False)
+    with reading_subnormals_as_zero():
+        results = model.run({"ids": np.arange(32), "x": np.ones((1, 64), np.float32)})
+    table = codes * scales[:, None]
+    assert_close(results, {"e": table, "y": table.sum(1)[None]}, 2e-6)

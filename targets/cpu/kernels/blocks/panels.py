@@ -12,6 +12,7 @@ from targets.cpu.spec import CpuSpec
 from targets.ir.blocks.format import PANEL, WORD, WORD_BITS, BlockLayout
 from targets.ir.dtypes import DType
 from targets.ir.expressions import Buffer, Expr
+from targets.tir.intrinsics import from_half_bits
 from targets.tir.loops import let
 from targets.tir.scalars import smaller
 
@@ -60,15 +61,8 @@ class FilterVector:
         lanes, in_word = self._vectors.lanes, 4 // np.dtype(dtype).itemsize
         at = self.panel + start + self._lane // in_word
         words = Vectors(lanes // in_word).load(self._words, at)
-        if dtype == "float16" and not self._has_halves:
-            return self._from_halves(words)
+        if dtype == "float16" and not self._has_halves:  # A cast would be a call for each.
+            bits = tirx.Cast(f"int32x{lanes}", tirx.reinterpret(f"uint16x{lanes}", words))
+            return self._vectors.materialize(from_half_bits(T.bind(bits)))
         numbers = tirx.reinterpret(f"{dtype}x{lanes}", words)
         return T.bind(tirx.Cast(f"float32x{lanes}", numbers) if in_word > 1 else numbers)
-
-    def _from_halves(self, words: Expr) -> Expr:
-        """Without a call for each. In a float32's places, a finite half is 2**-112 of itself."""
-        vectors, lanes = self._vectors, self._vectors.lanes
-        signed = tirx.Cast(f"int32x{lanes}", tirx.reinterpret(f"int16x{lanes}", words))
-        bits = signed << vectors.constant(13, "int32") & vectors.constant(~0x70000000, "int32")
-        floats = vectors.materialize(tirx.reinterpret(f"float32x{lanes}", bits))
-        return vectors.materialize(floats * vectors.constant(2.0**112))
