@@ -21,3 +21,15 @@ def test_many_keys_are_taken_in_blocks():
         {"mask": mask, "blank": np.arange(58).reshape(2, 1, 29, 1) % 5 == 0},
     )
     assert kinds(model) == ["attention"]
+
+
+def test_a_root_of_the_probabilities_sees_the_tiny_ones():
+    keys = np.linspace(0, -80, 9).reshape(1, 1, 9)
+    model = oracle.check(
+        "cpu",
+        """g (float[1,5,1] q, float[1,1,9] k, float[1,9,4] v) => (y) <float root = {0.05}> {
+            logits = MatMul(q, k)  shares = Softmax(logits)  flat = Pow(shares, root)
+            y = MatMul(flat, v) }""",
+        {"q": np.ones((1, 5, 1)), "k": keys},
+    )
+    assert kinds(model) == ["attention"]

@@ -17,8 +17,8 @@ from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.indexing import volume
 from targets.ir.matmul_tasks import AttentionTask
 from targets.ir.rounding import ceil_div
-from targets.ir.terms import Axis, Binary, Op, Placeholder, Value
-from targets.ir.traversal import substituted
+from targets.ir.terms import Axis, Binary, Op, Placeholder, Value, is_slow
+from targets.ir.traversal import substituted, walk
 from targets.tir.arithmetic import at_least
 from targets.tir.evaluation import Evaluator
 from targets.tir.kernels import Kernel
@@ -108,7 +108,9 @@ def _softmax(
                     scores.buffer, at, update(key, column, vectors.load(scores.buffer, at))
                 )
 
-    dtype = task.types.accumulator
+    # A logarithm or a root of a probability magnifies those that a product could do without.
+    magnifies = any(is_slow(term) and task.probability in walk(term) for term in walk(task.weight))
+    dtype, exp = task.types.accumulator, vectors.exp if magnifies else vectors.small_exp
     largest, total = ({column: vectors.cell(dtype) for column in columns} for _ in range(2))
     for column in columns:
         largest[column].set(vectors.constant(-math.inf))
@@ -120,7 +122,7 @@ def _softmax(
         return value
 
     def power(_: Expr, column: int, score: Expr) -> Expr:
-        value = vectors.materialize(vectors.small_exp(score - largest[column].get()))
+        value = vectors.materialize(exp(score - largest[column].get()))
         total[column].set(total[column].get() + value)
         return value
 
