@@ -62,14 +62,12 @@ def matmul_kernel(task: MatmulTask, plan: MatmulPlan, cpu: CpuSpec) -> Kernel:
                 let(smaller(rows - top, height)),
                 let(smaller(columns - left, panels.width)),
             )
-            is_int16 = instruction.operand == INT16
-            steps = depth // 2 if is_int16 else depth
-            packed, sums = panels.new(steps), panels.new(smaller(rows, height))
+            sums = panels.new(smaller(rows, height))
             a, b = Block.of(task.left, evaluator, top), Block.of(task.right, evaluator, 0, left)
-            if is_int16:
-                panels.fill_with_pairs(b, packed, steps, width)
-                a = a.as_pairs()
+            if instruction.operand == INT16:
+                a, packed, steps = a.as_pairs(), panels.of_pairs(b, depth, width), depth // 2
             else:
+                packed, steps = panels.new(depth), depth
                 panels.copy(b, packed, steps, width, fills=True)
             panels.multiply(a, count, steps, packed, sums)
             panels.copy(

@@ -21,7 +21,7 @@ from targets.cpu.primitives.microkernel import (
     ChannelVectors,
     multiply_tile,
 )
-from targets.cpu.primitives.tensors import ResultWriter, channels_last_source, unsimplified
+from targets.cpu.primitives.tensors import ResultWriter, clampable_source, unsimplified
 from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, prefetch
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvTask
@@ -113,7 +113,7 @@ class _WinogradKernel:
     def emit(self, buffers: ConvBuffers) -> None:
         self._buffers = buffers
         self._writer = ResultWriter(self._task, buffers, self._vectors, self._shape.filters)
-        self._source, self._placement = channels_last_source(self._task, buffers)
+        self._source, self._placement = clampable_source(self._task, buffers)
         self._tiles = buffers.batch * self._down * self._across
         plan = self._plan
         outer, inner = (T.serial, jobs) if plan.threads_share_block else (jobs, T.serial)

@@ -1,4 +1,4 @@
-"""Put the factors of a bfloat16 product in pairs along the depth, as its instruction takes them."""
+"""Put factors of 16 bits in pairs along the depth, as their instructions take them."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,10 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.cpu.primitives.vectors import Vectors
-from targets.ir.dtypes import BF16, FP32
+from targets.ir.dtypes import BF16, FP32, INT16
 from targets.ir.expressions import Buffer, Expr
 from targets.ir.rounding import ceil_div
-from targets.tir.arithmetic import element_type, ramp
+from targets.tir.arithmetic import element_type
 from targets.tir.intrinsics import from_stored, to_stored
 from targets.tir.scalars import smaller
 
@@ -17,22 +17,31 @@ from targets.tir.scalars import smaller
 Address = Callable[[Expr, Expr], Expr]
 
 
-def word_at(halves: Buffer, index: Expr) -> Expr:
-    """Two neighbours, wherever they start."""
-    return tirx.reinterpret("int32", tirx.BufferLoad(halves, [ramp(index, 2)]))
+def word_at(buffer: Buffer, index: Expr) -> Expr:
+    """The 32 bits from this element on, at any alignment."""
+    return tirx.reinterpret("int32", Vectors(32 // buffer.dtype.bits).load(buffer, index))
 
 
 def _halves(source: Buffer, index: Expr, vectors: Vectors) -> Expr:
+    """Floats become bfloat16."""
     value = vectors.load(source, index)
-    if element_type(value) == BF16.dtype:
+    if element_type(value) in (BF16.dtype, INT16.dtype):
         return value
     return to_stored(T.bind(from_stored(value, FP32.dtype)), BF16.dtype)
 
 
 def interleaved(source: Buffer, at: Address, depth: Expr, across: Expr, lanes: int) -> Buffer:
+    """`interleave` into a new buffer of bfloat16."""
+    target = T.alloc_buffer((2 * ceil_div(depth, 2) * across,), BF16.dtype)
+    interleave(source, at, target, depth, across, lanes)
+    return target
+
+
+def interleave(
+    source: Buffer, at: Address, target: Buffer, depth: Expr, across: Expr, lanes: int
+) -> None:
     """[pairs, across, 2], with a zero after an odd depth. `lanes` neighbours lie side by side."""
     pairs, vectors = ceil_div(depth, 2), Vectors(lanes)
-    target = T.alloc_buffer((2 * pairs * across,), BF16.dtype)
     order = [lane + half * lanes for lane in range(lanes) for half in (0, 1)]
     with T.serial(pairs) as pair, T.serial(across // lanes) as turn:
         second = 2 * pair + 1
@@ -42,11 +51,10 @@ def interleaved(source: Buffer, at: Address, depth: Expr, across: Expr, lanes: i
         )
         if not isinstance(depth, int) or depth % 2:
             lower = vectors.materialize(
-                tirx.Select(second < depth, lower, vectors.constant(0, BF16.dtype))
+                tirx.Select(second < depth, lower, vectors.constant(0, element_type(lower)))
             )
         place = 2 * (pair * across + turn * lanes)
         Vectors(2 * lanes).store(target, place, tirx.Shuffle([upper, lower], order))
-    return target
 
 
 def in_even_rows(source: Buffer, at: Address, depth: Expr, across: Expr) -> Buffer:

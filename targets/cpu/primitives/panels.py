@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.cpu.instructions import CpuInstruction
@@ -14,13 +13,13 @@ from targets.cpu.primitives.microkernel import (
     RegisterTile,
     multiply_tile,
 )
-from targets.cpu.primitives.pairs import in_even_rows, interleaved, word_at
+from targets.cpu.primitives.pairs import Address, in_even_rows, interleave, interleaved, word_at
 from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, prefetch, unpacked, viewed_as
-from targets.ir.dtypes import BF16, FP32
+from targets.ir.dtypes import BF16, FP32, INT16
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.indexing import MAX_ELEMENTS, product, size_hint
 from targets.ir.matmul_tasks import AttentionTask, MatmulTask, Matrix
-from targets.ir.rounding import ceil_div
+from targets.ir.rounding import ceil_div, round_up
 from targets.ir.terms import Size
 from targets.tir.evaluation import Evaluator, as_index
 from targets.tir.intrinsics import from_stored
@@ -126,33 +125,19 @@ class Panels:
         is_dense = source.has_dense_rows and target.has_dense_rows
         either(is_dense and columns >= self.width, by_vectors, by_elements)
 
-    def fill_with_pairs(self, source: Block, target: Block, pairs: Expr, columns: Expr) -> None:
-        """Fill a panel whose words each hold the 16-bit elements of two neighbouring rows."""
-        lanes = self.vectors.lanes
+    def of_pairs(self, source: Block, rows: Expr, columns: Expr) -> Block:
+        """A panel whose words each hold the 16-bit integers of two neighbouring rows."""
+        halves = T.alloc_buffer((round_up(rows, 2) * self.width,), INT16.dtype)
 
-        def word(upper: Expr, lower: Expr, count: int) -> Expr:
-            order = [lane + half * count for lane in range(count) for half in (0, 1)]
-            dtype = f"int32x{count}" if count > 1 else "int32"
-            return tirx.reinterpret(dtype, tirx.Shuffle([upper, lower], order))
+        def repeating_the_last(row: Expr, column: Expr) -> Expr:
+            return source.at(row, smaller(column, columns - 1))
 
-        def by_vectors() -> None:
-            with T.serial(pairs) as pair:
-                for column in range(0, self.width, lanes):
-                    upper, lower = (
-                        self.vectors.load(source.buffer, source.at(2 * pair + i, column))
-                        for i in (0, 1)
-                    )
-                    self.vectors.store(
-                        target.buffer, target.at(pair, column), word(upper, lower, lanes)
-                    )
+        def fill(at: Address, lanes: int) -> Callable[[], None]:
+            return lambda: interleave(source.buffer, at, halves, rows, self.width, lanes)
 
-        def by_elements() -> None:
-            with T.serial(self.width) as column, T.serial(pairs) as pair:
-                own = smaller(column, columns - 1)
-                upper, lower = (source.buffer[source.at(2 * pair + i, own)] for i in (0, 1))
-                T.buffer_store(target.buffer, word(upper, lower, 1), [target.at(pair, column)])
-
-        either(source.has_dense_rows and columns >= self.width, by_vectors, by_elements)
+        is_whole = source.has_dense_rows and columns >= self.width
+        either(is_whole, fill(source.at, self.vectors.lanes), fill(repeating_the_last, 1))
+        return Block(viewed_as("int32", halves), 0, self.width, 1)
 
     def gathered(self, source: Block, rows: Expr, columns: Expr) -> Block:
         """With its rows side by side. A head's rows lie far apart, and would crowd the caches."""

@@ -26,7 +26,7 @@ from targets.tir.arithmetic import Arithmetic, ramp
 from targets.tir.epilogue import apply_epilogue
 from targets.tir.intrinsics import to_stored
 from targets.tir.loops import ConvBuffers, either, let, unravel_index
-from targets.tir.scalars import all_of, smaller
+from targets.tir.scalars import all_of, select, smaller
 
 # An epilogue of more terms is written once, in a loop, rather than for each register.
 MAX_BRIEF_TERMS = 14
@@ -59,16 +59,32 @@ def channels_last_source(task: ConvTask, buffers: ConvBuffers) -> tuple[Buffer, 
     return channels_last_copy(task, buffers, padded=False)
 
 
+def clampable_source(task: ConvTask, buffers: ConvBuffers) -> tuple[Buffer, Placement]:
+    """For a kernel that reads the nearest pixel in place of padding, and then discards it.
+
+    With enough padding, even an image with no pixel has results. Its copy has a row of zeros.
+    """
+    shape = task.shape
+    dynamic = (window for window in shape.windows if not isinstance(window.size, int))
+    if all(window.pad_before + window.pad_after < window.span(1) for window in dynamic):
+        return channels_last_source(task, buffers)
+    height, width = in_kernel(shape.rows.size), in_kernel(shape.columns.size)
+    spare = let(select(height * width > 0, 0, (width + 1) * shape.channels))
+    return channels_last_copy(task, buffers, padded=False, spare=spare)
+
+
 def channels_last_copy(
     task: ConvTask,
     buffers: ConvBuffers,
     padded: bool,
     recoding: Recoding | None = None,
     multiple: int = 1,
+    spare: Expr = 0,
 ) -> tuple[Buffer, Placement]:
     """Emit a dense channels-last copy of the source, with the zeros around it if `padded`.
 
     Zeros also fill each pixel's channels up to a `multiple`, which is then the placement's unit.
+    Another `spare` zeros follow the copy.
     """
     shape, placement, own_channels = task.shape, task.source.placement, task.shape.channels
     channels = round_up(own_channels, multiple)
@@ -78,8 +94,8 @@ def channels_last_copy(
     front, top, left = (window.pad_before * padded for window in shape.windows)
     (depth, height, width), own_width = map(in_kernel, sizes), in_kernel(shape.columns.size)
     size = buffers.batch * in_kernel(product(sizes)) * channels
-    copy = T.alloc_buffer((size + slack,), recoded.dtype)
-    for i in range(slack):
+    copy = T.alloc_buffer((size + slack + spare,), recoded.dtype)
+    with T.serial(slack + spare) as i:
         T.buffer_store(copy, zero, [size + i])
     with jobs(buffers.batch * depth * height) as line:
         start, (y, z, image) = let(line * width * channels), unravel_index(line, height, depth)

@@ -17,6 +17,7 @@ from targets.cpu.kernels.int8 import panel_jobs
 from targets.cpu.kernels.int8.winograd_transforms import MAX_CHANNELS
 from targets.cpu.spec import CPU_LEVELS
 from targets.options import BuildOptions
+from tests.support import oracle
 from tests.support.candidates import tasks_of
 from tests.support.int8_layers import (
     BOUNDED,
@@ -32,6 +33,7 @@ from tests.support.int8_layers import (
     run_kernel,
     write_library,
 )
+from tests.support.kernels import kinds
 from tests.support.models import parse_model, run_onnxruntime
 
 
@@ -166,3 +168,33 @@ def test_rounding_in_an_epilogue_equals_rounding_in_a_node_of_its_own():
         expected = run_onnxruntime(model, {"x": x})
         for name, result in compiled.run({"x": x}).items():
             np.testing.assert_array_equal(result, expected[name])
+
+
+def test_an_image_with_no_pixel_gives_the_sums_of_its_padding():
+    random = np.random.default_rng(0)
+    model = oracle.check(
+        "cpu",
+        """g (uint8[1,16,h,w] x, float[1,32,h,w] floats) => (dense, depthwise, y) {
+            dense = ConvInteger <pads = [2, 2, 2, 2]> (x, a, zero)
+            depthwise = ConvInteger <pads = [2, 2, 2, 2], group = 16> (x, b, zero)
+            y = Conv <pads = [2, 2, 2, 2]> (floats, c) }""",
+        *({"x": np.ones((1, 16, *sizes)), "floats": (1, 32, *sizes)} for sizes in [(0, 5), (3, 0), (2, 3)]),
+        a=random.integers(-9, 9, (32, 16, 3, 3), np.int8),
+        b=random.integers(-9, 9, (16, 1, 3, 3), np.int8), c=(32, 32, 3, 3), zero=np.uint8(7),
+    )  # fmt: skip
+    assert set(kinds(model)) == {"int8_winograd", "int8_depthwise", "winograd_conv"}
+
+
+def test_computed_bytes_multiply_in_pairs_in_either_layout():
+    random = np.random.default_rng(0)
+    model = oracle.check(
+        "cpu",
+        """g (uint8[2,7,10] a, int8[10,n] b, int8[n,10] c) => (y, z) <uint8 zero = {255}> {
+            y = MatMulInteger(a, b, zero)  t = Transpose(c)  z = MatMulInteger(a, t, zero) }""",
+        {
+            "a": random.integers(0, 256, (2, 7, 10)),
+            "b": random.integers(-128, 128, (10, 99)),
+            "c": random.integers(-128, 128, (99, 10)),
+        },
+    )
+    assert kinds(model).count("matmul") == 2

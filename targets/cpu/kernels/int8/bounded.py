@@ -26,9 +26,9 @@ from targets.cpu.kernels.int8.products import (
     Sums,
     packed_panels,
     shared_products,
-    word_at,
 )
 from targets.cpu.primitives.microkernel import RegisterTile
+from targets.cpu.primitives.pairs import word_at
 from targets.cpu.primitives.vectors import CACHE_LINE_BYTES, Vectors, viewed_as
 from targets.ir.conv_task import LARGEST_PAIR, ConvTask
 from targets.ir.expressions import Buffer, Expr

@@ -26,10 +26,10 @@ from targets.cpu.kernels.int8.products import (
     Sums,
     packed_panels,
     shared_products,
-    word_at,
 )
 from targets.cpu.kernels.int8.windows import Windows
 from targets.cpu.primitives.microkernel import RegisterTile
+from targets.cpu.primitives.pairs import word_at
 from targets.cpu.primitives.recoding import Recoding
 from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, viewed_as
 from targets.ir.conv_task import ConvTask

@@ -19,7 +19,7 @@ from targets.cpu.primitives.recoding import Recoding
 from targets.cpu.primitives.tensors import (
     REGISTERS_TOGETHER,
     ResultWriter,
-    channels_last_source,
+    clampable_source,
     unsimplified,
 )
 from targets.cpu.primitives.vectors import Vectors, viewed_as
@@ -94,7 +94,7 @@ class _DepthwiseKernel:
     def emit(self, buffers: ConvBuffers) -> None:
         shape, strip, across, lanes = self._shape, self._strip, self._across, self._vectors.lanes
         self._weights, wide = buffers.weights, Vectors(across * lanes)
-        self._source, self._placement = channels_last_source(self._task, buffers)
+        self._source, self._placement = clampable_source(self._task, buffers)
         writer = ResultWriter(self._task, buffers, wide, shape.channels, self._cpu)
         height, width = in_kernel(shape.rows.outputs), in_kernel(shape.columns.outputs)
         segment = max(1, SEGMENT_BYTES // (WORD_BYTES * wide.lanes * strip)) * strip

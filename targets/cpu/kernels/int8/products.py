@@ -13,6 +13,7 @@ from targets.cpu.instructions import CpuInstruction, PairProducts
 from targets.cpu.kernels.int8.panel_jobs import Slot, Staging
 from targets.cpu.kernels.int8.windows import Windows
 from targets.cpu.primitives.microkernel import RegisterTile, multiply_tile
+from targets.cpu.primitives.pairs import word_at
 from targets.cpu.primitives.recoding import Recoding
 from targets.cpu.primitives.vectors import Vectors, viewed_as
 from targets.ir.conv_task import ConvTask
@@ -45,12 +46,6 @@ class Products(Staging, Protocol):
         self, index: Expr, slot: Slot, group: Expr, weights: Buffer, panel: Expr, each: EachStep
     ) -> Sums:
         """`panel` is the place of its first byte in `weights`."""
-
-
-def word_at(buffer: Buffer, index: Expr) -> Expr:
-    """The 32 bits from this element on, at any alignment."""
-    count = WORD_BYTES // np.dtype(str(buffer.dtype)).itemsize
-    return tirx.reinterpret("int32", Vectors(count).load(buffer, index))
 
 
 def packed_panels(headers: np.ndarray, panels: np.ndarray, depth: int, multiple: int) -> np.ndarray:

@@ -13,13 +13,14 @@ from tvm.tirx.script import builder as T
 from targets.cpu.instructions import instruction_for
 from targets.cpu.kernels.int8.panel_jobs import Chunk, PanelJobs, Slot
 from targets.cpu.kernels.int8.plans import PAIRS, FilterPanels, WinogradPlan
-from targets.cpu.kernels.int8.products import WORD_BYTES, word_at
+from targets.cpu.kernels.int8.products import WORD_BYTES
 from targets.cpu.kernels.int8.winograd_transforms import TRANSFORMS
 from targets.cpu.primitives.microkernel import multiply_tile
+from targets.cpu.primitives.pairs import word_at
 from targets.cpu.primitives.recoding import Recoding
 from targets.cpu.primitives.tensors import (
     ResultWriter,
-    channels_last_source,
+    clampable_source,
     each_span,
     unsimplified,
 )
@@ -107,7 +108,7 @@ class _WinogradKernel:
         self._writer = ResultWriter(
             self._task, buffers, self._filters.wide, self._shape.filters, self._cpu
         )
-        self._source, self._placement = channels_last_source(self._task, buffers)
+        self._source, self._placement = clampable_source(self._task, buffers)
         self._squares = buffers.batch * self._down * self._across
         dealer = PanelJobs(self, self._compute, self._filters.count, plan.panels, plan.blocks)
         dealer.emit(ceil_div(self._squares, plan.tile.rows))
