@@ -5,7 +5,7 @@ import numpy as np
 from pipeline.quantizing.graphs.layers import Layer
 from pipeline.quantizing.int8.statistics import Statistics
 
-# On AVX2, other engines add two neighbouring products in 16 bits, which saturates unless their
+# On AVX2, engines add two neighbouring products in 16 bits, which saturates unless their
 # weights sum to at most 128. Rounding moves each by up to one.
 _LARGEST_PAIR = 126
 _CHUNK = 1 << 17
