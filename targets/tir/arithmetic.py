@@ -89,6 +89,10 @@ class Arithmetic:
     def exp(self, x: Expr) -> Expr:
         return tirx.exp(x)
 
+    def sigmoid(self, x: Expr, by_steps: Callable[[], Expr]) -> Expr:
+        """`by_steps` computes 1 / (1 + exp(-x)) as it is written. A target may do better."""
+        return by_steps()
+
     def tanh(self, x: Expr) -> Expr:
         """TVM's is a quotient of exponentials, which has no correct digit near zero."""
         return c_math("tanh", x)

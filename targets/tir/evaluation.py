@@ -37,7 +37,7 @@ from targets.ir.terms import (
 from targets.ir.traversal import Kind, find_all
 from targets.tir.arithmetic import Arithmetic, Cell, at_least, at_most, ramp
 from targets.tir.intrinsics import from_stored, opaque, to_stored, unfused_difference
-from targets.tir.parsing import TIR_NODES
+from targets.tir.parsing import TIR_NODES, sigmoid_argument
 from targets.tir.scalars import literal
 
 # TVM's intrinsics that LLVM takes on whole vectors.
@@ -163,8 +163,10 @@ class Evaluator:
                 value = tirx.Select(*map(operand, (term.condition, term.if_true, term.if_false)))
             case Unary():
                 value = _unary(term, operand(term.value), arithmetic)
+            case Binary() if (x := sigmoid_argument(term)) is not None:
+                value = arithmetic.sigmoid(operand(x), lambda: _binary(term, operand))
             case Binary():
-                value = _binary(term, operand(term.left), operand(term.right))
+                value = _binary(term, operand)
             case _:
                 raise AssertionError(f"the kernel has not bound {term}")
         return arithmetic.materialize(value)
@@ -298,7 +300,8 @@ def _unary(term: Unary, value: Expr, arithmetic: Arithmetic) -> Expr:
     return _from_library(name, getattr(arithmetic.scalars, name), [value], arithmetic)
 
 
-def _binary(term: Binary, left: Expr, right: Expr) -> Expr:
+def _binary(term: Binary, operand: Callable[[Value], Expr]) -> Expr:
+    left, right = operand(term.left), operand(term.right)
     if term.op in (Op.MAXIMUM, Op.MINIMUM):
         bounded = (at_least if term.op is Op.MAXIMUM else at_most)(left, right)
         is_number = isinstance(term.right, Constant) and not math.isnan(term.right.number)

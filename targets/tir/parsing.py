@@ -57,6 +57,14 @@ def sigmoid(x: Value) -> Term:
     return binary(Op.DIVIDE, one, binary(Op.ADD, one, unary(Op.EXP, negative)))
 
 
+def sigmoid_argument(term: Term) -> Value | None:
+    """The float32 value that this term is the `sigmoid` of, if there is one."""
+    match term:
+        case Binary(Op.DIVIDE, "float32", right=Binary(right=Unary(value=Binary(left=x)))):
+            return x if term is sigmoid(x) else None
+    return None
+
+
 def parse(
     expression: tvm.ir.Expr,
     variable: Callable[[tvm.ir.Var], Value],

@@ -19,9 +19,13 @@ from targets.tir.intrinsics import from_stored, to_stored
 from targets.tir.loops import either
 
 CACHE_LINE_BYTES, CACHE_LINE_FLOATS = 64, 16
+# What all of AVX-512's registers hold.
+_REGISTER_BYTES = 32 * 64
 
 # exp is 0 below the first in float32, and infinite above the second.
 _EXP_RANGE = (-104.0, 89.0)
+# A sigmoid is subnormal near the first, where it becomes 0, and rounds to 1 long before the second.
+_SIGMOID_RANGE = (-88.5, 30.0)
 # exp of this is 2e-28, which is still far above the subnormal numbers.
 _NEGLIGIBLE = -64.0
 # ln 2 in two parts; the first has so few bits that its product with the exponent is exact.
@@ -29,9 +33,12 @@ _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this rounds a float to a whole number, which then stands in its lowest bits.
 _ROUNDER = 1.5 * 2**23
+_EXPONENT_BIAS = 127
 _BITS_OF_ROOT_HALF = 0x3F3504F3
 # The coefficients are fitted for the least relative error, which is under 3e-8 before rounding.
 _EXP_SERIES = (1, 1, 0.499999886, 0.166665184, 0.0416695337, 0.00836892181, 0.00137514085)
+# Of r coth(r / 2), in powers of r * r.
+_COTH_SERIES = (2, 1 / 6, -1 / 360)
 
 
 @dataclass(frozen=True)
@@ -70,8 +77,11 @@ class Vectors(Arithmetic):
         T.buffer_store(buffer, value, [ramp(index, self.lanes)])
 
     def allocate(self, vectors: int, dtype: str = "float32") -> Buffer:
-        # The default scope gives a stack slot; scope="local" would call the heap.
-        return T.alloc_buffer((vectors * self.lanes,), dtype)
+        # From 1 KiB on TVM would call the heap, even for a tile of sums inside a loop.
+        count = vectors * self.lanes
+        is_small = isinstance(count, int) and count * np.dtype(dtype).itemsize <= _REGISTER_BYTES
+        notes = {"disable_lower_builtin": True} if is_small else None
+        return T.alloc_buffer((count,), dtype, annotations=notes)
 
     def transposed(self, rows: Sequence[Expr]) -> Sequence[Expr]:
         """A square block's columns: each round interleaves the top half with the bottom."""
@@ -148,12 +158,26 @@ class Vectors(Arithmetic):
 
     def _exp_parts(self, x: Expr) -> tuple[Expr, Expr]:
         """n in the lowest bits of an integer, and exp(r)."""
-        rounded = self.materialize(x * self.constant(1 / math.log(2)) + self.constant(_ROUNDER))
-        n = self.materialize(rounded - self.constant(_ROUNDER))
-        r = self.materialize(
-            n * self.constant(-_LN2_LOW) + self.materialize(n * self.constant(-_LN2_HIGH) + x)
-        )
-        return tirx.reinterpret(f"uint32x{self.lanes}", rounded), self._polynomial(r, _EXP_SERIES)
+        bits, r = self._reduced(x)
+        return bits, self._polynomial(r, _EXP_SERIES)
+
+    def _reduced(self, x: Expr, sign: int = 1, bias: int = 0) -> tuple[Expr, Expr]:
+        """x is n ln 2 + r. Gives sign * n + bias in the lowest bits of an integer, and r."""
+        rounder = self.constant(_ROUNDER + bias)
+        rounded = self.materialize(x * self.constant(sign / math.log(2)) + rounder)
+        signed = self.materialize(rounded - rounder)
+        for part in (_LN2_HIGH, _LN2_LOW):
+            x = self.materialize(signed * self.constant(-sign * part) + x)
+        return tirx.reinterpret(f"uint32x{self.lanes}", rounded), x
+
+    def sigmoid(self, x: Expr, by_steps: Callable[[], Expr]) -> Expr:
+        """exp(r) is (c + r) / (c - r), where c = r coth(r / 2). So one division serves twice."""
+        low, high = map(self.constant, _SIGMOID_RANGE)
+        x = self.materialize(at_most(self.materialize(at_least(self.materialize(x), low)), high))
+        exponent, r = self._reduced(x, sign=-1, bias=_EXPONENT_BIAS)
+        c = self._polynomial(self.materialize(r * r), _COTH_SERIES)
+        above, below = self.materialize(c + r), self.materialize(c - r)
+        return tirx.Div(above, below * self._with_exponent(exponent) + above)
 
     def expm1(self, x: Expr) -> Expr:
         x = self.materialize(x)
@@ -210,8 +234,10 @@ class Vectors(Arithmetic):
 
     def _power_of_two(self, exponent: Expr) -> Expr:
         """Only the exponent's lowest bits count."""
-        biased = (exponent + self.constant(127, "uint32")) << self.constant(23, "uint32")
-        return tirx.reinterpret(f"float32x{self.lanes}", biased)
+        return self._with_exponent(exponent + self.constant(_EXPONENT_BIAS, "uint32"))
+
+    def _with_exponent(self, field: Expr) -> Expr:
+        return tirx.reinterpret(f"float32x{self.lanes}", field << self.constant(23, "uint32"))
 
     def _polynomial(self, x: Expr, coefficients: Sequence[float]) -> Expr:
         return Elementary(self, "float32").polynomial(x, coefficients)
