@@ -9,7 +9,12 @@ from tvm.tirx.script import builder as T
 
 from targets.cpu.primitives.jobs import jobs
 from targets.cpu.primitives.microkernel import ChannelVectors
-from targets.cpu.primitives.tensors import ResultWriter, channels_last_source
+from targets.cpu.primitives.tensors import (
+    REGISTERS_TOGETHER,
+    ResultWriter,
+    channels_last_source,
+    unsimplified,
+)
 from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, unpacked
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvShape, ConvTask
@@ -25,6 +30,8 @@ from targets.tir.scalars import all_of, larger, smaller
 MAX_STRIP = 8
 # Where the registers allow it, this many pay for a wide filter, or for a row that is mostly border.
 LONG_STRIP = 14
+# Going by channels, a band of at most this many rows is finished before the next.
+BAND_ROWS = 8
 # A row of the filter is unrolled, and stays in registers.
 MAX_TAPS_IN_A_ROW = 33
 
@@ -61,8 +68,10 @@ def depthwise_plans(shape: ConvShape, cpu: CpuSpec) -> Iterator[DepthwisePlan]:
         ceil_div(width, ceil_div(width, min(most, widest)))
         for most in (first, MAX_STRIP, LONG_STRIP, 4, 28, 10, 6)
     ]
-    # Going along a row reads each input again while it is near. But it must use whole cache lines.
-    by_channels = lanes >= CACHE_LINE_FLOATS and (is_wide or columns.stride == 1)
+    # Going along a row reads each input again while it is near. But it must use whole cache lines,
+    # and where two threads' rows meet, they then take lines from each other for each vector.
+    is_tall = shape.rows.hinted.outputs > 4 * BAND_ROWS
+    by_channels = lanes >= CACHE_LINE_FLOATS and is_tall and (is_wide or columns.stride == 1)
     for strip in strips:
         yield from (DepthwisePlan(strip, lanes, order) for order in (by_channels, not by_channels))
     if lanes > 4:
@@ -94,23 +103,35 @@ class _DepthwiseKernel:
         self._source, self._placement = channels_last_source(self._task, buffers)
         height, strips = in_kernel(rows.outputs), ceil_div(in_kernel(columns.outputs), self._strip)
         count = self._channels.count
-        shared, own = (count, strips) if self._by_channels else (strips, count)
-        with jobs(buffers.batch * height * shared) as job, T.serial(own) as step:
-            if self._by_channels:
-                strip, (y, vector, image) = step, unravel_index(job, height, count)
-            else:
-                vector, (strip, y, image) = step, unravel_index(job, strips, height)
-            x = let(strip * self._strip)
-            left = let(x * columns.stride - columns.pad_before)
-            is_inside = all_of(
-                left >= 0, left + columns.span(self._strip) <= in_kernel(columns.size)
+        if not self._by_channels:
+            with jobs(buffers.batch * height * strips) as job, T.serial(count) as vector:
+                strip, y, image = unravel_index(job, strips, height)
+                self._convolve_strip(image, y, strip, vector)
+            return
+        # Threads get bands of rows, as in the layers around, and not each a part of the channels.
+        bands = unsimplified(smaller(2 * ceil_div(height, 2 * BAND_ROWS), height))
+        most_rows = unsimplified(ceil_div(height, bands))
+        with jobs(buffers.batch * bands * count * most_rows) as job:
+            row, vector, band, image = map(
+                unsimplified, unravel_index(job, most_rows, count, bands)
             )
-            channel = let(self._channels.start(vector))
-            sums = [self._vectors.cell(self._task.types.accumulator) for _ in range(self._strip)]
-            for cell in sums:
-                cell.set(self._vectors.constant(0))
-            self._accumulate(sums, image, y, left, vector, channel, is_inside)
-            self._write(sums, image, y, x, channel)
+            top, bottom = (
+                unsimplified(each * (height // bands) + smaller(each, height % bands))
+                for each in (band, band + 1)
+            )
+            with when((y := unsimplified(top + row)) < bottom), T.serial(strips) as strip:
+                self._convolve_strip(image, y, strip, vector)
+
+    def _convolve_strip(self, image: Expr, y: Expr, strip: Expr, vector: Expr) -> None:
+        columns, x = self._shape.columns, let(strip * self._strip)
+        left = let(x * columns.stride - columns.pad_before)
+        is_inside = all_of(left >= 0, left + columns.span(self._strip) <= in_kernel(columns.size))
+        channel = let(self._channels.start(vector))
+        sums = [self._vectors.cell(self._task.types.accumulator) for _ in range(self._strip)]
+        for cell in sums:
+            cell.set(self._vectors.constant(0))
+        self._accumulate(sums, image, y, left, vector, channel, is_inside)
+        self._write(sums, image, y, x, channel)
 
     def _accumulate(
         self,
@@ -171,10 +192,21 @@ class _DepthwiseKernel:
                 with when(is_even or i == 0 or x + i < width):
                     writer.write(cell.get(), writer.pixel(image, y, x + i), channel)
             return
-        spilled = vectors.allocate(self._strip)
-        for i, cell in enumerate(sums):
-            vectors.store(spilled, i * vectors.lanes, cell.get())
-        with T.serial(smaller(width - x, self._strip)) as i:
-            writer.write(
-                vectors.load(spilled, i * vectors.lanes), writer.pixel(image, y, x + i), channel
+
+        def in_a_loop() -> None:
+            spilled = vectors.allocate(self._strip)
+            for i, cell in enumerate(sums):
+                vectors.store(spilled, i * vectors.lanes, cell.get())
+            writer.write_run(
+                smaller(width - x, self._strip),
+                lambda i: vectors.load(spilled, i * vectors.lanes),
+                lambda i: writer.pixel(image, y, x + i),
+                channel,
+                together=ceil_div(self._strip, ceil_div(self._strip, REGISTERS_TOGETHER)),
             )
+
+        def as_a_row() -> None:
+            pixels = [writer.pixel(image, y, x + i) for i in range(self._strip)]
+            writer.write_row([cell.get() for cell in sums], pixels, channel)
+
+        either(writer.writes_rows and (is_even or x + self._strip <= width), as_a_row, in_a_loop)

@@ -17,13 +17,19 @@ from targets.cpu.primitives.microkernel import (
     ranked_tiles,
 )
 from targets.cpu.primitives.recoding import Recoding
-from targets.cpu.primitives.tensors import ResultWriter, channels_last_copy, flat_offset, unflatten
+from targets.cpu.primitives.tensors import (
+    ResultWriter,
+    channels_last_copy,
+    flat_offset,
+    unflatten,
+    unsimplified,
+)
 from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, prefetch, viewed_as
 from targets.cpu.spec import CpuSpec
-from targets.ir.conv_task import ConvTask
+from targets.ir.conv_task import ConvShape, ConvTask
 from targets.ir.dtypes import BF16, FP32, stored_as
 from targets.ir.expressions import Buffer, Expr, in_kernel
-from targets.ir.rounding import ceil_div, largest_divisor
+from targets.ir.rounding import ceil_div, largest_divisor, round_up
 from targets.ir.views import CHANNEL, COLUMN, PLANE, ROW, Placement
 from targets.tir.evaluation import as_index
 from targets.tir.kernels import Kernel
@@ -37,6 +43,10 @@ MIN_JOBS = 8
 MIN_DYNAMIC_PIXELS = 48
 # Up to this many pixels, a layer mostly waits for its weights, and short slices shorten the wait.
 FEW_PIXELS = 32
+# A tile of fewer rows uses weights faster than the second-level cache delivers them.
+MIN_ROWS = 3
+# Threads keep to their own pixels while a layer has at most this many weights for each activation.
+MAX_WEIGHTS_PER_ACTIVATION = 4
 
 
 @dataclass(frozen=True)
@@ -111,6 +121,8 @@ def direct_plans(task: ConvTask, cpu: CpuSpec, each_width: bool = False) -> Iter
         yield from map(by_rule, best_of_each_width(cpu, instruction, pixels, shape.group_filters))
         return
     best, *others = ranked_tiles(cpu, instruction, pixels, shape.group_filters)
+    if pixels > FEW_PIXELS and others and best.rows < MIN_ROWS <= others[0].rows:
+        yield by_rule(others[0])
     yield (rule := by_rule(best))
     yield from map(by_rule, others[:2])
     for tile in (best, *others[:1]):
@@ -122,11 +134,30 @@ def direct_plans(task: ConvTask, cpu: CpuSpec, each_width: bool = False) -> Iter
     if shape.taps == 1:
         yield replace(rule, fetches_source=not rule.fetches_source)
     yield from (streamed(best, chunk) for chunk in (128, 512))
-    if panels(best) > 1 and streamed(best).blocks * best.rows < pixels:
+    if panels(best) > 1 and (streamed(best).blocks * best.rows < pixels or _is_light(shape.hinted)):
         yield replace(streamed(best), shares_weights=True)
     yield from map(by_rule, others[2:])
     for tile, chunk, share in itertools.product((best, *others[:2]), (64, 256, 1024), (3, 24)):
         yield streamed(tile, chunk, share)
+
+
+def _is_light(shape: ConvShape[int]) -> bool:
+    """Whether each thread had better read all the weights than swap activations with the others."""
+    activations = shape.pixels * (shape.channels + shape.filters)
+    weights = shape.filters * shape.group_channels * shape.taps
+    return shape.pixels > FEW_PIXELS and weights <= MAX_WEIGHTS_PER_ACTIVATION * activations
+
+
+def _usual_blocks(plan: DirectPlan, shape: ConvShape[int]) -> int:
+    """A job's blocks at the planned size: fewer than the plan allows, for an even number of chunks.
+
+    Each half of the threads then has the same pixels in every layer, and finds them in its caches.
+    """
+    blocks = ceil_div(shape.pixels, plan.tile.rows)
+    chunks = ceil_div(blocks, plan.blocks)
+    if chunks % 2 == 0 or plan.shares_weights or not _is_light(shape):
+        return plan.blocks
+    return ceil_div(blocks, chunks + 1)
 
 
 def direct_kernel(task: ConvTask, plan: DirectPlan, cpu: CpuSpec) -> Kernel:
@@ -176,6 +207,7 @@ class _DirectKernel:
         self._reads_once = is_one_tile and plan.streamed and task.shape.is_pointwise
         self._instruction, vectors = instruction, Vectors(instruction.columns)
         self._task, self._plan, self._vectors = task, plan, vectors
+        self._usual_blocks = _usual_blocks(plan, task.shape.hinted)
         self._shape = replace(task.shape, channels=ceil_div(task.shape.channels, instruction.depth))
         self._filters = ChannelVectors(task.shape.group_filters, vectors.lanes)
         self._group_panels = ceil_div(self._filters.count, plan.tile.vectors)
@@ -226,6 +258,10 @@ class _DirectKernel:
 
         blocks, passes = ceil_div(self._pixels, plan.tile.rows), self.panel_count // plan.panels
         chunks = ceil_div(blocks, plan.blocks)
+        if self._usual_blocks < plan.blocks:  # A run that is far smaller than planned is not cut.
+            chunks = unsimplified(
+                smaller(round_up(chunks, 2), ceil_div(blocks, self._usual_blocks))
+            )
         work = shape.hinted.pixels * self.panel_count * self.panel_size // self._vectors.lanes
         is_static = isinstance(blocks, int)
         # A job's share of the blocks, and its place in the packed weights, may not fit 32 bits.
@@ -281,7 +317,7 @@ class _DirectKernel:
         self, panel: Expr, part: Expr, block: Expr, iteration: Expr, iterations: int
     ) -> None:
         """A share of the next slice. The last blocks ask for the first ones' shares again."""
-        size, blocks = self.panel_size // self._depth.slices, max(self._plan.blocks * 3 // 4, 1)
+        size, blocks = self.panel_size // self._depth.slices, max(self._usual_blocks * 3 // 4, 1)
         lines = ceil_div(size, CACHE_LINE_FLOATS * iterations * blocks)
         start, turn = (
             panel * self.panel_size + (part + 1) * size,
@@ -390,8 +426,11 @@ class _DirectKernel:
 
     def _write_from(self, buffer: Buffer, start: Expr, first: Expr, panel: Expr) -> None:
         tile, lanes = self._plan.tile, self._vectors.lanes
-        with T.serial(smaller(self._pixels - first, tile.rows)) as row:
-            pixel = self._writer.flat_pixel(first + row)
-            with T.serial(tile.vectors) as v:
-                value = self._vectors.load(buffer, start + (row * tile.vectors + v) * lanes)
-                self._writer.write(value, pixel, self._channel(panel, v))
+        with T.serial(tile.vectors) as v:
+            self._writer.write_run(
+                smaller(self._pixels - first, tile.rows),
+                lambda row: self._vectors.load(buffer, start + (row * tile.vectors + v) * lanes),
+                lambda row: self._writer.flat_pixel(first + row),
+                self._channel(panel, v),
+                together=tile.rows,
+            )

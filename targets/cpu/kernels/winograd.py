@@ -276,14 +276,20 @@ class _WinogradKernel:
             for window, start in ((shape.rows, top), (shape.columns, left))
         )
 
-        def write(value: Expr, i: Expr, j: Expr, channel: Expr, first_lane: int = 0) -> None:
-            pixel = self._writer.pixel(image, top + i, left + j)
-            self._writer.write(value, pixel, channel, first_lane)
+        def write(value: Expr, i: Expr, j: Expr, channel: Expr) -> None:
+            self._writer.write(value, self._writer.pixel(image, top + i, left + j), channel)
 
         def write_vector(v: Expr, first_lane: int) -> None:
             channel = T.bind(cover.start(v))
-            with T.serial(height) as i, T.serial(width) as j:
-                write(vectors.load(scratch, at(i, j, v)), i, j, channel, first_lane)
+            with T.serial(height) as i:
+                self._writer.write_run(
+                    width,
+                    lambda j: vectors.load(scratch, at(i, j, v)),
+                    lambda j: self._writer.pixel(image, top + i, left + j),
+                    channel,
+                    size,
+                    first_lane,
+                )
 
         energies = OutputEnergies(size, vectors)
         with T.serial(width) as j:

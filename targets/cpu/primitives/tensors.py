@@ -211,9 +211,28 @@ class ResultWriter:
         )
         return Pixel(result, operands)
 
-    def write(self, value: Expr, pixel: Pixel, channel: Expr, first_lane: int = 0) -> None:
-        """Lanes before `first_lane` are already written, and are skipped where that saves work."""
-        self._write_together([value], [pixel], channel, first_lane)
+    def write(self, value: Expr, pixel: Pixel, channel: Expr) -> None:
+        self._write_together([value], [pixel], channel)
+
+    @property
+    def writes_rows(self) -> bool:
+        """Whether the result is channels-first, and `write_row` can fill it a vector at a time."""
+        result = self._task.result
+        is_across = result.placement.stride(COLUMN) == 1 and not self._is_in_one_piece(result)
+        return is_across and all(map(self._is_in_one_piece, self._task.operands))
+
+    def write_row(self, values: Sequence[Expr], pixels: Sequence[Pixel], channel: Expr) -> None:
+        """Write the same channels of neighbours in a row, transposed in registers."""
+        lanes, placement = self._vectors.lanes, self._task.result.placement
+        for first in range(0, len(pixels), lanes):
+            count = len(group := pixels[first : first + lanes])
+            value = self._finished(values[first : first + lanes], group, channel)
+            starts = (min(i, count - 1) * lanes for i in range(lanes))
+            square = [tirx.Shuffle([value], [*range(at, at + lanes)]) for at in starts]
+            for lane, row in enumerate(self._vectors.transposed(square)[: self._used_lanes]):
+                at = group[0].result + placement.offset(CHANNEL, channel + lane)
+                part = tirx.Shuffle([row], [*range(count)])
+                T.buffer_store(self._buffers.result, part, [ramp(at, count)])
 
     def write_run(
         self,
@@ -222,23 +241,35 @@ class ResultWriter:
         pixel_of: Callable[[Expr], Pixel],
         channel: Expr,
         together: int,
+        first_lane: int = 0,
     ) -> None:
         """Write the same channels of `count` pixels, several `together`.
 
         A long epilogue is one chain of operations, and the others fill the wait for each.
+        Lanes before `first_lane` are already written, and are skipped where that saves work.
         """
         tensors = self._task.result, *self._task.operands
         together = together if all(map(self._is_in_one_piece, tensors)) else 1
         with T.serial(ceil_div(count, together)) as turn:
             # Those beyond the last repeat it.
             run = [unsimplified(smaller(turn * together + i, count - 1)) for i in range(together)]
-            self._write_together([*map(value_of, run)], [*map(pixel_of, run)], channel)
+            self._write_together([*map(value_of, run)], [*map(pixel_of, run)], channel, first_lane)
 
     def _write_together(
         self, values: Sequence[Expr], pixels: Sequence[Pixel], channel: Expr, first_lane: int = 0
     ) -> None:
-        task, lanes = self._task, self._vectors.lanes
-        vectors = Vectors(lanes * len(pixels))
+        value, lanes = self._finished(values, pixels, channel), self._vectors.lanes
+        piece = self._side_by_side(placement := self._task.result.placement)
+        for number, pixel in enumerate(pixels):
+            for lane in range(first_lane // piece * piece, self._used_lanes, piece):
+                at = pixel.result + placement.offset(CHANNEL, channel + lane)
+                own = [*range(number * lanes + lane, number * lanes + lane + piece)]
+                part = value if piece == lanes * len(pixels) else tirx.Shuffle([value], own)
+                T.buffer_store(self._buffers.result, part, [ramp(at, piece)])
+
+    def _finished(self, values: Sequence[Expr], pixels: Sequence[Pixel], channel: Expr) -> Expr:
+        """What to store for all the pixels, as one vector."""
+        task, vectors = self._task, Vectors(self._vectors.lanes * len(pixels))
 
         def joined(parts: Sequence[Expr]) -> Expr:
             return parts[0] if len(parts) == 1 else tirx.Shuffle(parts, [*range(vectors.lanes)])
@@ -263,16 +294,9 @@ class ResultWriter:
             value = packed_by_avx2(floats, shift, task.result.parameter.dtype)
         else:
             value = apply_epilogue(self._epilogue, joined(values), operands, vectors)
-        placement, result = task.result.placement, self._buffers.result
         if task.result.parameter.dtype == BF16.dtype:
-            value = T.bind(to_stored(vectors.materialize(value), BF16.dtype))
-        piece = self._side_by_side(placement)
-        for start, pixel in zip(range(0, vectors.lanes, lanes), pixels, strict=True):
-            for lane in range(first_lane // piece * piece, self._used_lanes, piece):
-                at = pixel.result + placement.offset(CHANNEL, channel + lane)
-                own = [*range(start + lane, start + lane + piece)]
-                part = value if piece == vectors.lanes else tirx.Shuffle([value], own)
-                T.buffer_store(result, part, [ramp(at, piece)])
+            return T.bind(to_stored(vectors.materialize(value), BF16.dtype))
+        return value
 
     def _side_by_side(self, placement: Placement) -> int:
         """How many lanes at a time are neighbours in memory."""
