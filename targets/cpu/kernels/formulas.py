@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from targets.cpu.kernels.partial_sums import in_two_steps
 from targets.cpu.primitives.byte_terms import with_quick_bytes
 from targets.cpu.primitives.evaluation import VectorEvaluator, can_vectorize
 from targets.cpu.primitives.jobs import MIN_PARALLEL_WORK, jobs
@@ -90,9 +91,19 @@ def formula_kernel(task: FormulaTask, plan: FormulaPlan) -> Kernel:
         for stage in task.stages:
             count = in_kernel(volume(stage.axes))
             with when(count > 0):
-                _emit_stage(replace(stage, value=with_quick_bytes(stage.value)), buffers, plan)
+                _emit_steps(replace(stage, value=with_quick_bytes(stage.value)), buffers, plan)
 
     return Kernel("fused", kernel_function(task, emit))
+
+
+def _emit_steps(stage: Stage, buffers: list[Buffer], plan: FormulaPlan) -> None:
+    is_threaded = _is_worth_threads(stage, plan.lanes) if plan.threaded is None else plan.threaded
+    if not (is_threaded and (steps := in_two_steps(stage, len(buffers)))):
+        return _emit_stage(stage, buffers, plan)
+    first, second = steps
+    sums = T.alloc_buffer((as_index(in_kernel(volume(first.axes))),), "float32")
+    _emit_stage(first, [*buffers, sums], plan)
+    _emit_stage(second, [*buffers, sums, buffers[-1]], replace(plan, threaded=False))
 
 
 def _vector_axis(stage: Stage) -> Axis | None:

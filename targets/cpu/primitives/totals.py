@@ -17,7 +17,7 @@ from targets.tir.loops import when
 # gives such terms, and wav2vec2 magnifies the error of its first normalisation twenty times.
 RUN = 64
 # Up to this many terms, a sum of a fixed length is one run.
-_SHORT = 4096
+SHORT_SUM = 4096
 
 
 class Total:
@@ -30,7 +30,7 @@ class Total:
         self._total = arithmetic.cell(reduction.dtype)
         self._total.set(arithmetic.splat(start))
         length = volume(reduction.over)
-        is_short = isinstance(length, int) and length <= _SHORT * ways
+        is_short = isinstance(length, int) and length <= SHORT_SUM * ways
         self._is_in_runs = (reduction.op, reduction.dtype) == (Op.ADD, "float32") and not is_short
         if self._is_in_runs:
             self._runs, self._count = arithmetic.cell("float64"), arithmetic.scalars.cell("int32")
