@@ -12,7 +12,11 @@ from targets.link.emitting import emit
 from targets.link.size_formulas import size_formulas
 from targets.link.weights import extract_weights
 from targets.passes.compilation import Compilation
-from targets.passes.virtual_machine import with_tensors_reused, with_weights_unchecked
+from targets.passes.virtual_machine import (
+    with_tensors_centered,
+    with_tensors_reused,
+    with_weights_unchecked,
+)
 
 
 def legalize(state: Compilation) -> None:
@@ -88,7 +92,8 @@ def plan_memory(state: Compilation) -> None:
     with state.backend.tvm_target:
         module = tvm.transform.Sequential(planning)(state.module)
         if isinstance(state.options.target, CpuSpec):
-            module = with_weights_unchecked(with_tensors_reused(module), len(state.weights))
+            module = with_tensors_centered(with_tensors_reused(module))
+            module = with_weights_unchecked(module, len(state.weights))
         state.module = tvm.transform.Sequential(lowering)(module)
 
 
