@@ -11,7 +11,7 @@ from targets.cpu.instructions import AVX2_BYTES, packed_by_avx2, packs_by_avx2
 from targets.cpu.primitives.byte_terms import before_saturating, with_quick_bytes
 from targets.cpu.primitives.jobs import jobs
 from targets.cpu.primitives.recoding import Recoding
-from targets.cpu.primitives.vectors import Vectors, unpacked
+from targets.cpu.primitives.vectors import Vectors, prefetch, unpacked
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvTask, KernelOperand
 from targets.ir.dtypes import BF16
@@ -34,6 +34,8 @@ MAX_BRIEF_TERMS = 14
 REGISTERS_TOGETHER = 8
 # The side of the blocks in which a channels-first source is transposed.
 _SQUARE = 8
+# In a channels-first tensor of this many elements, each plane is fetched this many ahead.
+_LARGE_TENSOR, _AHEAD = 2**20, 64
 # An instruction that takes four bytes at once may read this many elements past a copy's end.
 _SLACK = 3
 
@@ -51,6 +53,12 @@ def each_span(length: int, most: int, body: Callable[[Expr, Vectors], None]) -> 
         body(turn * vectors.lanes, vectors)
     if length % vectors.lanes:
         body(length - vectors.lanes, vectors)
+
+
+def _fetch_plane(task: ConvTask, buffer: Buffer, offset: Expr) -> None:
+    """A processor follows only a few planes by itself. A small tensor is in its caches anyway."""
+    if task.shape.hinted.pixels * task.shape.channels >= _LARGE_TENSOR:
+        prefetch(buffer, offset + _AHEAD)
 
 
 def channels_last_source(task: ConvTask, buffers: ConvBuffers) -> tuple[Buffer, Placement]:
@@ -132,6 +140,8 @@ def channels_last_copy(
                 rows = [
                     T.bind(vectors.load(buffers.source, source_at(x, c + k))) for k in range(side)
                 ]
+                for k in range(side):
+                    _fetch_plane(task, buffers.source, source_at(x, c + k))
                 for k, pixel in enumerate(vectors.transposed(rows)):
                     vectors.store(copy, start + (x + k + left) * channels + c, recoded(pixel))
 
@@ -233,6 +243,7 @@ class ResultWriter:
                 at = group[0].result + placement.offset(CHANNEL, channel + lane)
                 part = tirx.Shuffle([row], [*range(count)])
                 T.buffer_store(self._buffers.result, part, [ramp(at, count)])
+                _fetch_plane(self._task, self._buffers.result, at)
 
     def write_run(
         self,
