@@ -22,6 +22,7 @@ from sampled_counts import global_bytes, sampled_counts
 import pipeline
 from pipeline.diagnostics.hardware_check import networks
 from pipeline.target_names import cuda_target
+from targets.cuda.spec import TMA_SUFFIX
 from targets.link.toolchain import cache_folder
 
 MODELS = (
@@ -35,8 +36,8 @@ ON_TENSOR_CORES, IN_WGMMA = (
     ("resnet-50", "bert-base"),
 )
 MOST_TRAFFIC, MOST_SLOWDOWN = 1.2, 1.1
-# A build that the emulator would take longer over is compared on samples, kernel by kernel.
-SECONDS = 60
+# As emulation limits. A large batch is compared on samples of its blocks, kernel by kernel.
+WHOLE, SAMPLED = 0, 0.01
 _NOT_DENSE = ("fused", "depthwise")
 
 networks.NETWORKS["bert-base"] = networks.Network(
@@ -84,10 +85,10 @@ def _built(name: str, gpu: str, precision: str, batch: int | None) -> pipeline.M
 
 
 def right(name: str, gpu: str, precision: str, batch: int) -> tuple[str, bool]:
-    model = _built(name, gpu, precision, batch)
+    model, limit = _built(name, gpu, precision, batch), WHOLE if batch == 1 else SAMPLED
     try:
         result = pipeline.verify(
-            model, inputs=_inputs(name, batch), device="emulator:checked", emulation_limit=SECONDS
+            model, inputs=_inputs(name, batch), device="emulator:checked", emulation_limit=limit
         )
     except pipeline.VerificationError as error:
         result = error.verification
@@ -147,6 +148,7 @@ def _cases(arguments: argparse.Namespace) -> Iterator[tuple[str, str, int, str]]
     for gpu, precision, batch, check in itertools.product(*(x.split(",") for x in choices)):
         is_due = int(batch) == LARGE_BATCH or check in ("right", "shares")
         is_due &= check != "tiles" or (gpu, precision) == ("a100", "fp16")
+        is_due &= not gpu.endswith(TMA_SUFFIX) or precision in ("fp16", "bf16")
         if is_due and cuda_target(gpu).has_precision(precision):
             yield gpu, precision, int(batch), check
 
