@@ -33,6 +33,7 @@ inline Memory Mapped(size_t size, int file = -1) {
 inline Memory PrivateWeights(size_t size, const Derive& derive) {
   Memory memory = Mapped(size);
   if (!memory) throw DeviceError("this machine is out of memory.\nFree some.");
+  madvise(memory.get(), size, MADV_HUGEPAGE);  // They stream from memory, like the stored ones.
   derive(memory.get());
   return memory;
 }

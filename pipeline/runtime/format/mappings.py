@@ -50,16 +50,17 @@ def map_watched(file: BinaryIO) -> memoryview:
 
 def private_memory(size: int) -> memoryview:
     """Memory that is writable and starts on a page boundary."""
-    return memoryview(mmap.mmap(-1, size + 1, access=mmap.ACCESS_COPY))[:size]
+    mapping = mmap.mmap(-1, size + 1, access=mmap.ACCESS_COPY)
+    # With large pages, weights stream from memory faster. A kernel may have been built without.
+    with contextlib.suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(mapping)[:size]
 
 
 def read_private(file: BinaryIO, start: int, size: int) -> memoryview:
     if start + size > file.seek(0, os.SEEK_END):
         raise EOFError("it ends too soon")
     content = private_memory(size)
-    # With large pages, weights stream from memory faster. A kernel may have been built without.
-    with contextlib.suppress(OSError):
-        content.obj.madvise(mmap.MADV_HUGEPAGE)  # type: ignore[attr-defined]
     file.seek(start)
     file.readinto(content)  # type: ignore[attr-defined]
     return content
