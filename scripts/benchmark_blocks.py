@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from benchmark import race
+from benchmark_race import race
 from generation_benchmark.engines import bandwidth
 from onnx import helper, numpy_helper
 

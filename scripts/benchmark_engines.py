@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,9 @@ from pipeline.progress import Progress
 
 # Time for the last engine's threads to stop spinning.
 SETTLING_SECONDS = 0.06
+
+# As it is installed, it chooses bfloat16 where the processor has it. "OpenVINO" keeps to float32.
+DEFAULT_OPENVINO = "OpenVINO's default"
 
 Inputs = dict[str, np.ndarray]
 
@@ -31,16 +34,14 @@ def start_engine(_progress: Progress, name: str, path: Path, threads: int, feeds
         options.log_severity_level = 3
         session = onnxruntime.InferenceSession(str(path), options)
         _engine = lambda: session.run(None, feeds)  # noqa: E731
-    elif name == "OpenVINO":
+    elif name in ("OpenVINO", DEFAULT_OPENVINO):
         # Importing its converter sends a usage event.
         sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
         import openvino
 
-        settings = {
-            "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_PRECISION_HINT": "f32",
-            "INFERENCE_NUM_THREADS": threads,
-        }
+        settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+        if name != DEFAULT_OPENVINO:
+            settings["INFERENCE_PRECISION_HINT"] = "f32"
         request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
         _engine = lambda: request.infer(feeds, share_inputs=True)  # noqa: E731
     else:
@@ -76,4 +77,4 @@ def mean_time(_progress: Progress, seconds: float, in_cpu_time: bool) -> float:
 
 def results(_progress: Progress) -> list[np.ndarray]:
     outputs = _engine()
-    return list(outputs.values() if isinstance(outputs, dict) else outputs)
+    return list(outputs.values() if isinstance(outputs, Mapping) else outputs)

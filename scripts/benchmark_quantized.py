@@ -11,7 +11,6 @@ of those with and without its fused kernels, which saturate on processors withou
 """
 
 import argparse
-import contextlib
 import functools
 import shutil
 import statistics
@@ -21,8 +20,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from benchmark import PEERS, race
 from benchmark_engines import Inputs
+from benchmark_race import PEERS, outputs_of, race
 from real_samples import Part, sentences, write_crops
 
 import pipeline
@@ -37,7 +36,6 @@ from pipeline.runtime.model import artifact_of
 from pipeline.runtime.processing.predicting import Preprocessor
 from pipeline.scratch import scratch_folder
 from pipeline.verification.oracle.reference import Reference
-from pipeline.workers.pool import Worker
 from targets.link.toolchain import cache_folder
 
 # Each model's quantized file is NAME.FORM.onnx.
@@ -121,18 +119,12 @@ def quantize(floats: Path, quantized: Path, form: str, only_layers: bool) -> Non
     )  # fmt: skip
 
 
-def first_output(engine: str, path: Path, feeds: Inputs, threads: int) -> np.ndarray:
-    with contextlib.closing(Worker()) as worker:
-        worker.call("loading", "benchmark_engines:start_engine", engine, path, threads, feeds)
-        return worker.call("running", "benchmark_engines:results")[0]
-
-
 def errors(
     files: dict[str, Path], floats: Path, feeds: Inputs, threads: int
 ) -> tuple[float, float]:
     """Ours and onnxruntime's."""
-    right = first_output("onnxruntime", floats, feeds, threads)
-    found = [first_output(each, files[each], feeds, threads) for each in ("ours", "onnxruntime")]
+    right = outputs_of("onnxruntime", floats, feeds, threads)[0]
+    found = [outputs_of(each, files[each], feeds, threads)[0] for each in ("ours", "onnxruntime")]
     with scratch_folder() as folder:
         found.append(Reference(load_source(files["onnxruntime"], folder)).run(feeds)[0])
     ours, *theirs = (float(np.linalg.norm(x - right) / np.linalg.norm(right)) for x in found)

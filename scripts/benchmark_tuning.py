@@ -11,8 +11,8 @@ import statistics
 from pathlib import Path
 
 import onnx
-from benchmark import race
 from benchmark_models import BENCHMARKS, exported
+from benchmark_race import race
 
 import pipeline
 from pipeline.building.records import read_records

@@ -11,8 +11,8 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from benchmark import race
 from benchmark_quantized import built
+from benchmark_race import race
 from real_samples import sentences, write_crops
 
 import pipeline
