@@ -234,6 +234,8 @@ class Evaluator:
 
 
 def combined(reduction: Reduce, a: Expr, b: Expr) -> Expr:
+    if reduction.op is Op.MAXIMUM:
+        return tirx.Select(tirx.isnan(b), b, at_least(a, b))
     return TIR_NODES[reduction.op](a, b)
 
 

@@ -11,6 +11,7 @@ from targets.cpu.kernels.partial_sums import in_two_steps
 from targets.cpu.primitives.byte_terms import with_quick_bytes
 from targets.cpu.primitives.evaluation import VectorEvaluator, can_vectorize
 from targets.cpu.primitives.jobs import MIN_PARALLEL_WORK, jobs
+from targets.cpu.primitives.key_terms import without_keys
 from targets.cpu.primitives.vectors import Vectors
 from targets.cpu.spec import CpuSpec
 from targets.ir.expressions import Buffer, Expr, in_kernel
@@ -91,7 +92,8 @@ def formula_kernel(task: FormulaTask, plan: FormulaPlan) -> Kernel:
         for stage in task.stages:
             count = in_kernel(volume(stage.axes))
             with when(count > 0):
-                _emit_steps(replace(stage, value=with_quick_bytes(stage.value)), buffers, plan)
+                value = without_keys(with_quick_bytes(stage.value))
+                _emit_steps(replace(stage, value=value), buffers, plan)
 
     return Kernel("fused", kernel_function(task, emit))
 
@@ -144,7 +146,7 @@ def _interleaved(stage: Stage, lanes: int) -> int:
     terms = [term for term in walk(stage.value) if not isinstance(term, Axis | Polynomial)]
     if terms and all(term.dtype in _BYTES for term in terms):
         return 4
-    columns = [each for each in stage.reductions if {*stage.axes[-1:]} & each.axes]
+    columns = [each for each in stage.reductions if _vector_axis(stage) in each.axes]
     is_plain = not any(is_slow(term) or isinstance(term, Branch) for term in terms)
     if is_plain and any(iterations(each.over) >= LONG_COLUMN for each in columns):
         return COLUMNS // lanes
