@@ -1,7 +1,7 @@
 // The thread pool that is linked into every CPU library, in place of TVM's.
 //
 // TVM's pool belongs to the calling thread, ignores a request for more threads, and pins its caller
-// to one core. This one belongs to a model, and leaves affinity alone. It needs only the C library.
+// to one core. This one belongs to a model, and pins nothing. It needs only the C library.
 //
 // Concurrent callers share it. Each counts as one of its threads, and the workers that this leaves
 // room for are dealt out among their launches.
@@ -42,6 +42,8 @@ constexpr int64_t kSpinNanosecondsInCall = 5'000'000;
 constexpr int kMostLaunches = 32;
 // How long a worker whose core a caller has taken sleeps, before it looks again.
 constexpr timespec kStandDown{0, 500'000};
+// A worker leaves its caller's core at most this often, since there may be no better one.
+constexpr int64_t kNanosecondsBetweenMoves = 20'000'000;
 
 int64_t Now() {
   timespec time;
@@ -57,6 +59,20 @@ void Relax() {
 #else
   asm volatile("yield");
 #endif
+}
+
+// On a busy machine, Linux wakes a thread on its waker's core, and may leave it there for seconds.
+void LeaveCore(int core) {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t others = allowed, afterwards;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) != 0) return;
+  // The application may have chosen its cores meanwhile.
+  if (sched_getaffinity(0, sizeof afterwards, &afterwards) == 0 &&
+      CPU_EQUAL(&afterwards, &others)) {
+    sched_setaffinity(0, sizeof allowed, &allowed);
+  }
 }
 
 // A counter that threads can wait on: they spin briefly, and then sleep.
@@ -216,6 +232,7 @@ class Pool {
   bool RunTogether(int slot, Task task, void* closure, int64_t jobs) {
     Launch& launch = launches_[slot];
     launch.Open(task, closure, jobs);
+    callers_core_.store(sched_getcpu(), std::memory_order_relaxed);
     posted_.Advance();
     launch.RunTasks(0);
     const bool has_succeeded = launch.Finish(calls_);
@@ -226,12 +243,17 @@ class Pool {
   static void* Serve(void* self) {
     auto* pool = static_cast<Pool*>(self);
     const int place = ++pool->started_;
-    for (;;) {
+    for (int64_t next_move = 0;;) {
       const uint32_t seen = pool->posted_.Read();
       if (pool->stopping_) return nullptr;
       if (place + pool->callers_ > pool->threads_) {
         nanosleep(&kStandDown, nullptr);
         continue;
+      }
+      const int core = sched_getcpu();
+      if (core == pool->callers_core_.load(std::memory_order_relaxed) && Now() >= next_move) {
+        LeaveCore(core);
+        next_move = Now() + kNanosecondsBetweenMoves;
       }
       pool->Help(place);
       pool->posted_.WaitPast(seen, pool->calls_);
@@ -255,6 +277,8 @@ class Pool {
   // The callers that are inside a parallel loop, and a bit for each launch that one of them holds.
   alignas(64) std::atomic<int> callers_{0};
   std::atomic<uint32_t> taken_{0};
+  // Of the latest launch.
+  std::atomic<int> callers_core_{-1};
   alignas(64) std::atomic<int> calls_{0};
   Signal posted_;
 };

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import pipeline
 from tests.support.models import random_inputs
@@ -23,6 +24,12 @@ def pool_threads():
 def context_switches(task):
     lines = (task / "status").read_text().splitlines()
     return sum(int(line.split()[1]) for line in lines if "ctxt_switches" in line)
+
+
+def run_with_pool(program, folder):
+    (folder / "pool.cc").write_text((ROOT / "targets/cpu/thread_pool.cc").read_text() + program)
+    subprocess.run(["c++", "-std=c++17", "-pthread", "pool.cc"], cwd=folder, check=True)
+    return subprocess.run([folder / "a.out"], capture_output=True, text=True, timeout=120)
 
 
 def test_threads_belong_to_the_model(cpu_artifact):
@@ -48,8 +55,26 @@ def test_affinity_is_left_alone(cpu_artifact):
     allowed = os.sched_getaffinity(0)
     model = pipeline.load(cpu_artifact, threads=2)
     model.run(random_inputs(model.inputs))
+    time.sleep(0.2)  # A worker may be on its way from the caller's core.
     assert os.sched_getaffinity(0) == allowed
     assert all(os.sched_getaffinity(int(task.name)) == allowed for task in pool_threads())
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
+def test_a_worker_leaves_a_core_and_keeps_its_affinity(tmp_path):
+    main = """int main() {
+        cpu_set_t before, after;
+        sched_getaffinity(0, sizeof before, &before);
+        int moves = 0;
+        for (int i = 0; i < 20; i++) {
+            const int core = sched_getcpu();
+            LeaveCore(core);
+            moves += sched_getcpu() != core;
+        }
+        sched_getaffinity(0, sizeof after, &after);
+        return !(moves > 10 && CPU_EQUAL(&before, &after));
+    }"""
+    assert run_with_pool(main, tmp_path).returncode == 0
 
 
 def test_concurrent_calls_each_get_their_own_result(cpu_artifact):
@@ -62,10 +87,7 @@ def test_concurrent_calls_each_get_their_own_result(cpu_artifact):
 
 
 def test_a_second_caller_gets_workers_while_the_first_is_busy(tmp_path):
-    parts = ROOT / "targets/cpu/thread_pool.cc", ROOT / "tests/support/cpp/shared_pool.cc"
-    (tmp_path / "pool.cc").write_text("".join(part.read_text() for part in parts))
-    subprocess.run(["c++", "-std=c++17", "-pthread", "pool.cc"], cwd=tmp_path, check=True)
-    done = subprocess.run([tmp_path / "a.out"], capture_output=True, text=True, timeout=120)
+    done = run_with_pool((ROOT / "tests/support/cpp/shared_pool.cc").read_text(), tmp_path)
     assert done.stdout == "helped 1, wrong 0\n"
 
 
