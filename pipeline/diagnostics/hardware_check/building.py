@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import json
 import re
 import zipfile
@@ -18,7 +19,13 @@ from frontends.frameworks import EXTRAS, require
 from frontends.graph.onnx_runtime import onnxruntime
 from pipeline.compiling.single import compile
 from pipeline.diagnostics.hardware_check import palette
-from pipeline.diagnostics.hardware_check.contents import DECODER, INDEX, Build, sample_member
+from pipeline.diagnostics.hardware_check.contents import (
+    DECODER,
+    INDEX,
+    Build,
+    sample_member,
+    write_network,
+)
 from pipeline.diagnostics.hardware_check.generation import network as decoder
 from pipeline.diagnostics.hardware_check.plain_networks import PLAIN_NETWORKS, STAND_INS
 from pipeline.errors import UsageError
@@ -114,7 +121,13 @@ def write_builds(
         )  # fmt: skip
         return _shrunk(name, exported, target, model)
 
-    jobs = []
+    def noted(count: int, built: tuple[Build, Artifact]) -> tuple[Build, Artifact]:
+        progress(f"built {built[0].name} ({count} of {len(jobs)})")
+        if count == len(jobs):
+            write_artifact(built[1], scratch / LAST_ARTIFACT)
+        return built
+
+    jobs: list[tuple[str, _Exported, Variant]] = []
     for name in dict.fromkeys(networks):
         progress(f"exporting {name}")
         exported = _export(name, scratch / f"{name}.onnx")
@@ -122,11 +135,9 @@ def write_builds(
         jobs += [(name, exported, variant) for variant in variants if is_wanted(name, variant)]
     builds: list[Build] = []
     with ThreadPool(min(default_threads(), _MOST_BUILDERS)) as pool:
-        for build, artifact in pool.imap(compiled, jobs):
-            write_artifact(artifact, scratch / LAST_ARTIFACT)
-            archive.write(scratch / LAST_ARTIFACT, build.member)
-            builds.append(build)
-            progress(f"built {build.member} ({len(builds)} of {len(jobs)})")
+        done = itertools.starmap(noted, enumerate(pool.imap(compiled, jobs), 1))
+        for network, own in itertools.groupby(done, lambda pair: pair[0].network):
+            builds += write_network(archive, network, own)
     archive.writestr(INDEX, json.dumps([*map(dataclasses.asdict, builds)]))
     return builds
 

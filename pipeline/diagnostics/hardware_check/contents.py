@@ -1,11 +1,20 @@
-"""What a pack says about itself, and where it keeps each part."""
+"""What a pack says about itself, and where it keeps each part.
+
+A network's builds have much code in common, so all of it is one member, which is compressed as a
+whole. Builds for different GPUs often have the same weights, which are kept once.
+"""
 
 import io
 import json
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+
+from pipeline.diagnostics.hardware_check import palette
+from pipeline.runtime.format.artifact import MANIFEST, WEIGHTS, Artifact
+from pipeline.runtime.format.manifest import Manifest
 
 INDEX = "builds.json"
 # A network with an input of this name looks it up in a table, and is also given a bad index.
@@ -37,17 +46,56 @@ class Build:
     checksum: str
 
     @property
-    def gpus(self) -> str:
-        """Its target, without the request for TMA."""
-        return self.target.removesuffix("+tma")
+    def uses_tma(self) -> bool:
+        return "+tma" in self.target
 
     @property
     def mode(self) -> str:
-        return self.precision if self.gpus == self.target else f"{self.precision} with TMA"
+        return f"{self.precision} with TMA" if self.uses_tma else self.precision
 
     @property
-    def member(self) -> str:
-        return f"{self.network}/{self.target}-{self.precision}.tvmp"
+    def name(self) -> str:
+        return f"{self.network}/{self.target}-{self.precision}"
+
+    @property
+    def weights_member(self) -> str:
+        return f"weights/{self.checksum}"
+
+
+def _code_member(network: str) -> str:
+    return f"{network}/code.zip"
+
+
+def write_network(
+    pack: zipfile.ZipFile, network: str, built: Iterable[tuple[Build, Artifact]]
+) -> list[Build]:
+    """The artifacts' weights are shrunk already."""
+    builds, code = [], io.BytesIO()
+    with zipfile.ZipFile(code, "w") as inner:
+        for build, artifact in built:
+            members = artifact.members()
+            if build.weights_member not in pack.namelist():
+                pack.writestr(build.weights_member, members[WEIGHTS])
+            inner.writestr(f"{build.name}/{MANIFEST}", json.dumps(artifact.manifest.to_json()))
+            for name in sorted(members.keys() - {WEIGHTS}):
+                inner.writestr(f"{build.name}/{name}", members[name])
+            builds.append(build)
+    pack.writestr(_code_member(network), code.getvalue())
+    return builds
+
+
+def read_restored(pack: zipfile.ZipFile, build: Build) -> Artifact:
+    """A build's artifact, with the weights that were compiled."""
+    with zipfile.ZipFile(io.BytesIO(pack.read(_code_member(build.network)))) as inner:
+        prefix = f"{build.name}/"
+        own = (name for name in inner.namelist() if name.startswith(prefix))
+        members = {name.removeprefix(prefix): memoryview(inner.read(name)) for name in own}
+    manifest = Manifest.from_json(json.loads(bytes(members.pop(MANIFEST))))
+    weights = memoryview(bytearray(pack.read(build.weights_member)))
+    palette.restore(weights, manifest.weights, build.packed_exponents)
+    if palette.checksum(weights) != build.checksum:
+        raise RuntimeError("the weights were not restored to what was compiled")
+    return Artifact.of_members(manifest, members | {WEIGHTS: weights})
 
 
 def sample_member(network: str, sample: int, part: str) -> str:

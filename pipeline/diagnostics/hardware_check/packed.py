@@ -36,10 +36,15 @@ def parse_arguments(builds: Sequence[Build]) -> argparse.Namespace:
 
 
 def builds_for(builds: Sequence[Build], architecture: int) -> list[Build]:
-    """The builds for the target whose plan a GPU of this architecture would run."""
+    """The builds for the target whose plan a GPU of this architecture would run.
+
+    Those with TMA name only their architecture, and go with any target that has it.
+    """
     plans = [PlanInfo(tuple(b.architectures), runs_on_later=b.runs_on_later) for b in builds]
-    chosen = plan_for(plans, architecture)
-    return [] if chosen is None else [b for b in builds if b.gpus == builds[chosen].gpus]
+    if (chosen := plan_for(plans, architecture)) is None:
+        return []
+    alike = [b for b in builds if b.architectures == builds[chosen].architectures]
+    return [b for b in alike if b.uses_tma or b.target == alike[0].target]
 
 
 def run(pack: Path) -> Report:

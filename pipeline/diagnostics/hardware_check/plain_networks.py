@@ -56,15 +56,17 @@ _BRANCH_WEIGHTS = {
     "words": (64, 2048), "left": (2048, 64), "after": (64, 48), "right": (2048, 48),
 }  # fmt: skip
 # Each paragraph reaches code that no usual network does:
-# - split products with rows enough for TMA, and a convolution in 3D with computed weights;
+# - split products with rows enough for TMA, a first layer too small for direct convolution, and a
+#   convolution in 3D with computed weights;
 # - infinity and NaN on tensor cores, and scores whose rounding errors would overflow a softmax;
 # - an attention with wide heads, one in two passes, and one that must take its hidden tiles too.
 _RARE_LAYERS = """
 <ir_version: 10, opset_import: ["" : 20]>
 rare (float[128,256] x, float[1,256,16,16] image, float[1,8,4,6,6] volume, float[9,8,3,3,3] filters,
-      float[40,256] wide, float[320,32] long)
+      float[1,3,96,96] picture, float[40,256] wide, float[320,32] long)
   => (float[128,64] split, float[1,64,16,16] deep, float[1,9,2,4,4] solid, float[4096,64] special,
-      float[1,32768] peaks, float[40,256] attended, float[320,32] gated, float[320,32] skipped)
+      float[1,32768] peaks, float[40,256] attended, float[320,32] gated, float[320,32] skipped,
+      float[1,64,48,48] thin)
 <int64[2] eightfold = {1, 8}, int64[2] tall = {4096, 64}, int64[2] flat = {1, -1}, float zero = {0},
  float one = {1}, float low = {-3}, float high = {3}, float edge = {0.995}, float huge = {3e10},
  float small = {0.1}>
@@ -72,6 +74,7 @@ rare (float[128,256] x, float[1,256,16,16] image, float[1,8,4,6,6] volume, float
     tiled = Tile(x, eightfold)   bent = Tanh(tiled)   split = MatMul(bent, narrowing)
     positive = Relu(image)       deep = Conv <pads = [1,1,1,1]> (positive, window)
     solid = Conv(volume, filters)
+    thin = Conv <pads = [3,3,3,3], strides = [2,2]> (picture, stem)
 
     many = Reshape(tiled, tall)  is_top = Greater(many, edge)   gaps = Where(is_top, zero, one)
     spiky = Div(many, gaps)      sums = MatMul(spiky, mixing)   is_nan = IsNaN(sums)
@@ -85,7 +88,9 @@ rare (float[128,256] x, float[1,256,16,16] image, float[1,8,4,6,6] volume, float
     t = Tanh(long)         ms = MatMul(t, lt)      masked = Add(ms, mask)   mp = Softmax(masked)
     skipped = MatMul(mp, long)
 }"""
-_RARE_WEIGHTS = {"narrowing": (2048, 64), "window": (64, 256, 3, 3), "mixing": (64, 64)}
+_RARE_WEIGHTS = {
+    "narrowing": (2048, 64), "window": (64, 256, 3, 3), "stem": (64, 3, 7, 7), "mixing": (64, 64),
+}  # fmt: skip
 # The algorithms that take many launches, and sizes that the host reads in the middle of a call.
 _SELECTIONS = """
 <ir_version: 10, opset_import: ["" : 20]>

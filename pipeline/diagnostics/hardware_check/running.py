@@ -117,7 +117,7 @@ def _tried(pack: Path, build: Build, gpu: Gpu, timeout: float) -> Row:
     with tempfile.TemporaryDirectory(prefix="tvm-pipeline-") as folder:
         (findings := Path(folder, "findings.json")).write_text("{}")
         command = [sys.executable, "-P", "-m", "pipeline.diagnostics.hardware_check.trial"]
-        command += [str(pack), build.member, str(findings), f"cuda:{gpu.index}"]
+        command += [str(pack), build.name, str(findings), f"cuda:{gpu.index}"]
         try:
             done = subprocess.run(command, env=environment, capture_output=True, timeout=timeout)
             if done.returncode:

@@ -16,19 +16,18 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.diagnostics.hardware_check import palette
 from pipeline.diagnostics.hardware_check.contents import (
     DECODER,
     INDICES,
     TOLERANCES,
     Build,
     read_builds,
+    read_restored,
     read_sample,
 )
 from pipeline.diagnostics.hardware_check.generation import stepping
 from pipeline.loading import model_from
 from pipeline.runtime.ffi import import_ffi_without_torch
-from pipeline.runtime.format.artifact import read_artifact
 from pipeline.runtime.model import Model
 
 # JSON has no infinity. This stands for a NaN or a wrong shape.
@@ -114,12 +113,7 @@ class Trial:
         return statistics.median(seconds) * 1e3
 
     def _loaded(self) -> Model:
-        path = self._path.with_name("model.tvmp")
-        path.write_bytes(self._pack.read(self._build.member))
-        artifact = read_artifact(path)
-        palette.restore(artifact.weights, artifact.manifest.weights, self._build.packed_exponents)
-        if palette.checksum(artifact.weights) != self._build.checksum:
-            raise RuntimeError("the weights were not restored to what was compiled")
+        artifact = read_restored(self._pack, self._build)
         self._found["versions"] = artifact.manifest.versions
         self._found["target"] = artifact.manifest.target.name
         return model_from(artifact, self._device)
@@ -179,9 +173,9 @@ class Trial:
 
 
 def main() -> None:
-    pack, member, findings, device = sys.argv[1:]
+    pack, name, findings, device = sys.argv[1:]
     with zipfile.ZipFile(pack) as archive:
-        (build,) = (each for each in read_builds(archive) if each.member == member)
+        (build,) = (each for each in read_builds(archive) if each.name == name)
         Trial(archive, build, Path(findings), device).run()
 
 

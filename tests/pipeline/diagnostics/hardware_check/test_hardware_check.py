@@ -79,17 +79,18 @@ def test_the_pack_checks_results_and_times_nothing_on_the_emulator(pack, tmp_pat
     assert f"| small | fp16 | passed | {fp16['error']:.1e} | yes | - | - | - | - |" in done.stdout
 
 
-def test_it_reports_a_failure_and_a_wrong_result_and_goes_on(pack, tmp_path):
+def test_it_reports_a_failure_and_a_wrong_result_and_goes_on(scripts, pack, tmp_path):
     with zipfile.ZipFile(pack) as old, zipfile.ZipFile(tmp_path / "bad.pyz", "w") as new:
+        damaged = scripts.contents.read_builds(old)[0].weights_member
         for name in old.namelist():
             with new.open(name, "w") as member:
                 if name.startswith("small/expected"):
                     np.savez(member, np.load(old.open(name))["arr_0"] * 1.02)
                 else:
-                    member.write(old.read(name)[: -1 if name.endswith("fp32.tvmp") else None])
+                    member.write(old.read(name)[:: -1 if name == damaged else 1])
     done = run_pack(tmp_path / "bad.pyz", tmp_path, EmulatedGpu(architecture=75))
     assert [row["status"] for row in results_in(tmp_path)] == ["failed", "wrong"]
-    assert (done.returncode, "is damaged" in done.stdout) == (1, True)
+    assert (done.returncode, "were not restored" in done.stdout) == (1, True)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="has a GPU")
@@ -112,6 +113,15 @@ def test_coverage_and_the_choice_of_builds(scripts, pack):
     later = dataclasses.replace(fp32, target="cuda:a100", architectures=[80])
     chosen = [scripts.packed.builds_for([fp32, later], each) for each in (70, 75, 89)]
     assert chosen == [[], [fp32], [later]]
+    hoppers = [
+        dataclasses.replace(fp16, target=target, architectures=[90], runs_on_later=False)
+        for target, _ in scripts.packer.variants_of(["cuda:h100", "cuda:h200"], ["fp16"])
+    ]
+    chosen = scripts.packed.builds_for([later, *hoppers], 90)
+    assert [(b.target, b.mode) for b in chosen] == [
+        ("cuda:h100", "fp16"),
+        ("cuda:sm_90+tma", "fp16 with TMA"),
+    ]
 
 
 def parts_of_kernel_names():
