@@ -93,6 +93,10 @@ class Block:
         self.await_inputs()
         pipeline = Pipeline(loaders, tiling.stages, first, steps, unroll, tiling.lag)
         writer.fetch_early()
+        if isinstance(left, Resident) and tiling.uses_tma:
+            # The halo comes by `cp.async`, for which a pipeline of TMA alone never waits.
+            call(named("commit_copies"))
+            call(named("wait_for_copies", 0))
         sums = products.summed(pipeline)
         with when(self._has_whole_sums(sums, scratch)):
             writer.write(sums)
