@@ -216,7 +216,7 @@ class _RegisterWriter:
     def _fetch(self, first: Expr, count: int, operands: Collection[int]) -> None:
         if operands:
             with T.serial(count, unroll=True) as item:
-                self._results.fetch(first + item, *self._place(first + item), operands)
+                self._results.fetch(first + item, *self._place(first + item), operands, self._rows)
 
     def _store(self, sums: Buffer, item: Expr) -> None:
         count, across = self._results.count, self._tiling.shape.across
@@ -227,7 +227,7 @@ class _RegisterWriter:
                 own = item // self._rows * count + i
                 at = 4 * (row // 2 * across + own // 2) + 2 * (row % 2) + own % 2
                 T.buffer_store(values, sums[at], [i])
-            self._results.store(item, target, column, values)
+            self._results.store(item, target, column, values, rows=self._rows)
 
 
 def writer_for(

@@ -16,7 +16,8 @@ from targets.ir.terms import Value, dtype_of
 from targets.ir.views import CHANNEL
 from targets.tir.arithmetic import Arithmetic
 from targets.tir.epilogue import apply_epilogue
-from targets.tir.scalars import all_of
+from targets.tir.loops import when
+from targets.tir.scalars import all_of, equal
 
 
 @dataclass(frozen=True)
@@ -63,14 +64,18 @@ class Results:
         has_row: Expr = True,
         has_column: Expr = True,
         only: Container[int] | None = None,
+        rows: int = 1,
     ) -> None:
-        """`only` has the positions of the operands to fetch, if not all."""
+        """`only` has the positions of the operands to fetch, if not all.
+
+        So many `rows` in turn have the same columns, and share the first one's slot for a bias.
+        """
         for position, (access, held) in enumerate(self._operands):
             if only is not None and position not in only:
                 continue
-            # Without a condition on the row, the compiler loads a bias once for all the rows.
             present = all_of(has_column, access.is_same_in_each_row or has_row)
-            with T.serial(self.count // access.width, unroll=True) as part:
+            is_due = rows == 1 or not access.is_same_in_each_row or equal(slot % rows, 0)
+            with when(is_due), T.serial(self.count // access.width, unroll=True) as part:
                 first = part * access.width
                 call(
                     named("fetch", access.width, access.width),
@@ -80,13 +85,16 @@ class Results:
                     present,
                 )
 
-    def store(self, slot: Expr, row: Any, column: Expr, sums: Buffer, start: Expr = 0) -> None:
-        """Of `sums`, those from `start` on."""
+    def store(
+        self, slot: Expr, row: Any, column: Expr, sums: Buffer, start: Expr = 0, rows: int = 1
+    ) -> None:
+        """Of `sums`, those from `start` on. `rows` is as in `fetch`."""
         values, result = registers(self.count, dtype_of(self._epilogue)), self._result
         widened = [registers(self.count, computed_as(each.dtype)) for each, _ in self._operands]
         for to, (access, held) in zip(widened, self._operands, strict=True):
             convert = named("spread_bytes" if access.dtype in BYTE_TYPES else "convert", self.count)
-            call(convert, pointer(to), pointer(held, slot * self.count))
+            own = slot // rows * rows if access.is_same_in_each_row and rows > 1 else slot
+            call(convert, pointer(to), pointer(held, own * self.count))
         with T.serial(self.count, unroll=True) as i:
             operands = [each[i] for each in widened]
             value = apply_epilogue(self._epilogue, sums[start + i], operands, Arithmetic("local"))

@@ -116,3 +116,16 @@ def test_an_image_that_is_cut_into_squares_is_read_in_whole_sectors():
     )
     compiled = pipeline.compile(model, target="cuda:sm_80", precision="tf32", device=DEVICE)
     assert pipeline.profile(compiled, device="emulator").kernels[-1].main_loop_sector_use > 0.9
+
+
+@pytest.mark.parametrize(("gpu", "depth", "columns"), [("l4", 160, 960), ("t4", 2048, 512)])
+def test_a_large_tile_that_overhangs_the_columns_does_not_spill(gpu, depth, columns):
+    """The compiler does not merge a bias's loads once they are conditional."""
+    model = parse_model(
+        """g (float[1568,64] x) => (y) {
+            a = MatMul(x, u)  b = MatMul(a, w)  c = Add(b, bias)  r = Relu(c)  y = MatMul(r, v) }""",
+        u=(64, depth), w=(depth, columns), bias=(columns,), v=(columns, 16),
+    )  # fmt: skip
+    compiled = pipeline.compile(model, target=f"cuda:{gpu}", precision="fp16", verify=False)
+    assert max(kernel.registers for kernel in compiled.kernels) > 128
+    assert not any(kernel.spill_bytes for kernel in compiled.kernels)

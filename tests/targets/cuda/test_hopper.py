@@ -68,6 +68,20 @@ def test_tma_fills_the_tiles_of_a_convolution_and_of_a_matmul(precision, tiling)
         assert_close(compiled.run(inputs), run_onnxruntime(model, inputs), 0)
 
 
+def test_a_halo_is_awaited_where_only_the_weights_come_by_tma():
+    rng = np.random.default_rng(0)
+    model = parse_model(
+        """g (float[1,64,16,16] a) => (y) {
+            x = Conv <pads = [1,1,1,1]> (a, same)  y = Conv <pads = [1,1,1,1]> (x, w) }""",
+        same=np.pad(np.eye(64, dtype="f")[..., None, None], [(0, 0), (0, 0), (1, 1), (1, 1)]),
+        w=eighths(rng, 32, 64, 3, 3),
+    )
+    compiled = compile_with_instruction(model, "cuda:h100+tma", "wgmma", "fp16", patch=True)
+    assert sum("halo_conv_tma" in kernel.name for kernel in compiled.kernels) == 2
+    inputs = {"a": eighths(rng, 1, 64, 16, 16)}
+    assert_close(compiled.run(inputs), run_onnxruntime(model, inputs), 0)
+
+
 def test_every_kernel_waits_for_the_one_before_and_trusts_no_input_to_be_constant(tmp_path):
     model = parse_model(
         """g (float[n,1024] x) => (y) <int64 one = {1}> {
