@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from pipeline.importer.algorithms.ordering import first_positions
 from pipeline.importer.tensors.kernels import compute, procedure
-from pipeline.importer.tensors.layout import flatten, transpose
+from pipeline.importer.tensors.layout import flatten, reshape, transpose
 from pipeline.importer.tensors.sizes import Size, product
 from pipeline.importer.tensors.tensor import Tensor
 from targets.ir.rounding import ceil_div
-from targets.tir.loops import repeat_while, when
+from targets.tir.loops import loop, repeat_while, when
 from targets.tir.procedures import Array, parallel, positions_in_block, snapshot, variable
 from targets.tir.scalars import Scalar, equal, larger, negated, smaller
 
@@ -17,6 +17,8 @@ Combine = Callable[[Scalar, Scalar], Scalar] | None
 
 # The elements in one job of a CPU: of the copy, and of each update.
 _COPIED, _UPDATED = 4096, 256
+# In unpooling: the addresses that share their lowest and highest, and the jobs that may read them.
+_RUN, _MOST_PARTS = 256, 32
 # A GPU's thread applies this many updates in turn, or any number if there are this many threads.
 _FEW_STEPS, _MANY_THREADS = 32, 16384
 
@@ -91,3 +93,41 @@ def scattered(
         (by_address if sorts else in_order)(result)
 
     return procedure(builder, "scatter", [(source.dtype, [size])], write)[0]
+
+
+def unpooled(values: Tensor, address: Callable[[Scalar], Scalar], size: Size) -> Tensor:
+    """`size` zeros, among which each of a vector's values is written. The last at a place stays.
+
+    On a CPU, each job fills one part of the result. A pool's addresses rise nearly in step with
+    its values, so a job reads only the few runs of them that reach into its part.
+    """
+    builder, (count,) = values.builder, values.shape
+    if builder.on_gpu:
+        zero, updates = builder.known(0, values.dtype), reshape(values, (1, count, 1, 1))
+        return scattered(zero, size, lambda *i: address(i[1]), updates, None)
+    runs, part = ceil_div(count, _RUN), larger(ceil_div(size, _MOST_PARTS), _COPIED)
+
+    def find_ends(lowest: Array, highest: Array) -> None:
+        with parallel(runs) as (run,):
+            low, high = variable(address(run * _RUN)), variable(address(run * _RUN))
+            with positions_in_block(run, _RUN, count) as step:
+                low.set(smaller(low.get(), place := snapshot(address(step))))
+                high.set(larger(high.get(), place))
+            lowest[run], highest[run] = low.get(), high.get()
+
+    lowest, highest = procedure(builder, "ends", [("int64", [runs])] * 2, find_ends)
+
+    def write(result: Array) -> None:
+        with parallel(ceil_div(size, part)) as (block,):
+            start, end = snapshot(block * part), snapshot((block + 1) * part)
+            with positions_in_block(block, part, size) as i:
+                result[i] = 0
+            with (
+                loop(runs) as run,
+                when((lowest[run,] < end) & (highest[run,] >= start)),
+                positions_in_block(run, _RUN, count) as step,
+                when(((place := snapshot(address(step))) >= start) & (place < end)),
+            ):
+                result[place] = values[step,]
+
+    return procedure(builder, "unpool", [(values.dtype, [size])], write)[0]

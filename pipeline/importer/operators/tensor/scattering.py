@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from pipeline.importer.algorithms.caches import written
-from pipeline.importer.algorithms.scatter import Combine, scattered
+from pipeline.importer.algorithms.scatter import Combine, scattered, unpooled
 from pipeline.importer.node import Node, in_float32
 from pipeline.importer.operators.tensor.indexing import checked_indices, require_inside
 from pipeline.importer.operators.tensor.shapes import sizes_from
@@ -105,11 +105,10 @@ def _max_unpool(
         if output_shape is None
         else sizes_from(output_shape, "the shape")
     )
-    size, count = node.builder.size(product(shape)), product(x.shape)
+    size = node.builder.size(product(shape))
     places = flatten(with_shape(indices, x.shape, "the indices"))
     position = checked_indices(places, [size])
-    zero, updates = node.builder.known(0, x.dtype), reshape(x, (1, count, 1, 1))
-    return reshape(scattered(zero, size, lambda *i: position(i[1:2]), updates, None), shape)
+    return reshape(unpooled(flatten(x), lambda step: position((step,)), size), shape)
 
 
 def _tensor_scatter(

@@ -110,3 +110,19 @@ def test_no_block_of_a_gpu_walks_a_whole_row(node, inputs, bytes_for_each, tmp_p
     outputs, counts = executor.call(job, ([*inputs.values()], 2000))
     assert_close(dict(zip("yz", outputs, strict=True)), run_onnxruntime(model, inputs))
     assert 0 < counts.global_read_bytes <= bytes_for_each * 4096
+
+
+def test_unpooling_takes_rising_and_scattered_indices_and_keeps_the_last(check):
+    def inputs(side, order):
+        count = 6 * side * side
+        indices = order(np.arange(count) * 4 + rng.integers(0, 9, count)) % (4 * count)
+        return {"x": (2, 3, side, side), "i": indices.reshape(2, 3, side, side)}
+
+    check(
+        """g (float[2,3,n,n] x, int64[2,3,n,n] i) => (y) {
+            y = MaxUnpool <kernel_shape = [2,2], strides = [2,2]> (x, i) }""",
+        inputs(1, np.asarray),
+        inputs(23, np.asarray),
+        inputs(23, rng.permutation),
+        generic="MaxUnpool",
+    )
