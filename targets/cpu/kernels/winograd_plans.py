@@ -19,6 +19,8 @@ DIRECT_OVERHEAD = 1.2
 MIN_BLOCKS_TO_SPREAD = 8
 # Each block reads all the weights. If the cache cannot hold them, this many tiles must share that.
 MIN_BLOCK_FOR_LARGE_WEIGHTS = 16
+# A larger tile takes more memory, and must save this many multiply-adds for each further byte.
+PRICE_OF_A_BYTE = 3
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,13 @@ def winograd_plans(task: ConvTask, cpu: CpuSpec) -> Iterator[WinogradPlan]:
         half = round_up(ceil_div(tiles, 2), tile.rows)
         return WinogradPlan(outputs, tile, min(block, half), threads_share_block=False)
 
-    best, second, third = sorted(OUTPUT_SIZES, key=lambda n: _estimated_cycles(shape, cpu, n))
+    def cost(outputs: int) -> float:
+        weight_bytes = size * (outputs + 2) ** 2 * shape.channels * shape.filters
+        return (
+            2 * cpu.lanes * _estimated_cycles(shape, cpu, outputs) + PRICE_OF_A_BYTE * weight_bytes
+        )
+
+    best, second, third = sorted(OUTPUT_SIZES, key=cost)
     yield from (plan(best), plan(second), plan(best, shared=False), plan(best, 1))
     for outputs in (best, second):
         yield from (plan(outputs, share=share, shared=False) for share in (3, 1.5, 6))
