@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from frontends.pytorch.eager.recording import place_of
+from frontends.pytorch.eager.symbolic_functions import SymbolicFunctions
 from frontends.pytorch.operators.library_operators import as_library_operator
 
 # These turn a tensor's values into Python's, where a tracer loses sight of them.
@@ -23,7 +24,6 @@ _SHAPE_ONLY = ("__len__", "size", "numel", "nelement", "dim", "_shape_as_tensor"
 _FIRST_ONLY = ("to", "type_as", "expand_as", "view_as", "reshape_as")
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _LIBRARY = f"{_TORCH}_library/"
-_APPLY = inspect.unwrap(torch.autograd.Function.apply.__func__).__code__
 
 
 class Watch(TorchFunctionMode):
@@ -39,6 +39,7 @@ class Watch(TorchFunctionMode):
         self.has_symbolic = False
         self.library_operators: set[Any] = set()
         self._derived = WeakIdKeyDictionary(dict.fromkeys(inputs))
+        self._symbolic_functions = SymbolicFunctions()
 
     def __torch_function__(
         self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -46,10 +47,7 @@ class Watch(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         frames = list(callers())
         # What such a function does is replaced by its `symbolic`.
-        is_replaced = any(
-            frame.f_code is _APPLY and hasattr(frame.f_locals["cls"], "symbolic")
-            for frame in frames
-        )
+        is_replaced = any(map(self._symbolic_functions.is_forward, frames))
         self.has_symbolic |= is_replaced
         if not is_replaced and (operator := as_library_operator(function)):
             self.library_operators.add(operator)
