@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 import torch
+from torch.jit._trace import trace as trace_to_script  # Not public in PyTorch 2.16.
 
 from frontends.graph.guards import with_axes_replaced, write_guards
 from frontends.graph.naming import name_output_axes, set_signature
@@ -29,6 +30,7 @@ from pipeline.runtime.format.guards import Guard
 
 OLDEST_CAPTURED_OPSET = 18
 NEWEST_TRACED_OPSET = 20
+_OR_SCRIPT_IT = " Or use torch.jit.script." if hasattr(torch.jit, "script") else ""
 
 
 class UntraceableError(UnsupportedModelError):
@@ -111,7 +113,7 @@ def trace(
         with symbolics(operators, traced_opset(request)):
             torch.onnx.export(
                 # The exporter's own tracer cannot enter TorchScript.
-                torch.jit.trace(watched, inputs, check_trace=False) if is_script else watched,
+                trace_to_script(watched, inputs, check_trace=False) if is_script else watched,
                 tuple(inputs),
                 str(path),
                 dynamo=False,
@@ -126,8 +128,8 @@ def trace(
             raise UntraceableError(
                 "the model cannot be traced, because its Python code is data-dependent.\n"
                 f"It reads a tensor's values at {watched.reads[0]}\n"
-                "Keep to tensor operations (torch.where or torch.cond for control flow), script "
-                "the model with torch.jit.script, or make that step a custom operator."
+                "Keep to tensor operations (torch.where or torch.cond for control flow), or make "
+                f"that step a custom operator.{_OR_SCRIPT_IT}"
             )
     return Written(path, tidied(watched.sizes.guards(inputs, shapes)) if watched.sizes else [])
 
@@ -138,7 +140,7 @@ def refuse_pinned_axes(guards: list[Guard]) -> None:
             f'axis "{axis}" cannot be dynamic: the export would hold only for its size of {size}.\n'
             f"That is from {guard.origin}\n"
             "Pin the axis with --input-shapes, or keep to tensor operations on its size: no len(), "
-            "int() or loop over it. torch.jit.script keeps such loops."
+            f"int() or loop over it.{_OR_SCRIPT_IT}"
         )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from torch.jit._serialization import load as load_script  # Not public in PyTorch 2.16.
 
 from frontends.frameworks import explained, reason_of
 from frontends.graph.files import head
@@ -73,7 +74,7 @@ def _read(source: Any, kind: str, trusted: bool, code: types.ModuleType | None) 
     if kind == "script":
         remedy = "If it uses operators of your own, register them in the file of --custom-ops."
         with explained(f"cannot load {source}", remedy), source.open("rb") as file:
-            return torch.jit.load(file, map_location="cpu")
+            return load_script(file, map_location="cpu")
     remedy = "Name the file that defines its classes with --model FILE.py."
     with explained(f"cannot unpickle {source}", remedy), source.open("rb") as file:
         unpickler = _unpickler(code)
@@ -117,6 +118,12 @@ def _read_weights(path: Path) -> Any:
                 content = torch.load(file, map_location="cpu", weights_only=True)
             break
         except pickle.UnpicklingError as error:
+            if "not in the zipfile format" in str(error):
+                raise UsageError(
+                    f"{path} is in the format from before PyTorch 1.6, and PyTorch "
+                    f"{torch.__version__} cannot load that without letting it run code.\n"
+                    "If you trust it, pass --trust-pickle (trust_pickle=True)."
+                ) from error
             found = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
             if not found or len(replaced) > _MOST_CLASSES:
                 raise _needs_trust(path, reason_of(error.__context__ or error)) from error

@@ -1,7 +1,9 @@
 import argparse
 import inspect
 import os
+import pickle
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from tests.support.models import assert_close, run_onnxruntime
 
 torch = pytest.importorskip("torch")
 safetensors = pytest.importorskip("safetensors.torch")
-from tests.support.networks.pytorch import Classifier, ResNet18  # noqa: E402
+from tests.support.networks.pytorch import Classifier, ResNet18, scripted  # noqa: E402
 
 NETWORKS = inspect.getfile(Classifier)
 X = torch.randn(8, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -36,7 +38,7 @@ BUILT = {"model": f"{NETWORKS}:Classifier", "model_args": {"classes": 5}}
 FORMATS = {
     "live": (None, {"input_shapes": {"x": ("batch", 3, 8, 8)}}),
     "pt2": (lambda net, path: torch.export.save(captured(net), path.open("wb")), {}),
-    "TorchScript": (lambda net, path: torch.jit.script(net).save(path), {"example_inputs": X}),
+    "TorchScript": (lambda net, path: scripted(net).save(path), {"example_inputs": X}),
     "safetensors": (lambda net, path: safetensors.save_file(net.state_dict(), path), QUICK | BUILT),
     "whole module": (torch.save, QUICK | {"trust_pickle": True}),
 }
@@ -82,10 +84,9 @@ def prefixed(prefix, weights):
 
 
 def save_as_from_a_gpu(weights, path):
-    torch.save(weights, path, _use_new_zipfile_serialization=False)
-    content = path.read_bytes().replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:0")
-    assert b"cuda:0" in content
-    path.write_bytes(content)
+    with mock.patch.object(torch.serialization, "location_tag", return_value="cuda:0"):
+        torch.save(weights, path)
+    assert b"cuda:0" in path.read_bytes()
 
 
 def zeroed(weights):
@@ -107,6 +108,20 @@ def test_checkpoints_as_people_save_them(network, tmp_path, save):
     save(network.state_dict(), path := tmp_path / "checkpoint.pt")
     factory = {"model": "tests.support.networks.pytorch:Classifier", "model_args": [5]}
     exported = pipeline.export(path, **QUICK, **factory)
+    assert_close(run_onnxruntime(exported, {"x": X.numpy()}), {"output": network(X).numpy()})
+
+
+def test_the_format_from_before_pytorch_1_6(network, tmp_path):
+    """It needs trust where PyTorch's own safe loader refuses it."""
+    path, options = tmp_path / "old.pth", QUICK | BUILT
+    torch.save(network.state_dict(), path, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(pipeline.UsageError, match=r"before PyTorch 1.6.*\n.*--trust-pickle"):
+            pipeline.export(path, **options)
+        options |= {"trust_pickle": True}
+    exported = pipeline.export(path, **options)
     assert_close(run_onnxruntime(exported, {"x": X.numpy()}), {"output": network(X).numpy()})
 
 

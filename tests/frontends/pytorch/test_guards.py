@@ -11,7 +11,7 @@ from pipeline.runtime.format.signature import allows
 from tests.support.models import assert_close, run_onnxruntime
 
 torch = pytest.importorskip("torch")
-from tests.support.networks.pytorch import both_exporters, module_of  # noqa: E402
+from tests.support.networks.pytorch import both_exporters, module_of, scripted  # noqa: E402
 
 SHAPES = {"x": ("batch", "steps", 4)}
 Dim = torch.export.Dim
@@ -125,7 +125,7 @@ class Recent(torch.nn.Module):
 
 
 def test_torchscript_keeps_its_branches_and_the_python_around_it_is_guarded():
-    script = torch.jit.script(Recent())
+    script = scripted(Recent())
     assert allowed_sizes(exported_from(script), script, [(1, 5), (2, 200)]) == [(1, 5), (2, 200)]
     module = module_of(lambda self, x: self.inner(x) * (2 if x.size(0) > 4 else 1), inner=script)
     assert allowed_sizes(exported_from(module), module, [(4, 200), (5, 200)]) == [(4, 200)]

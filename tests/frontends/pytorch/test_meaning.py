@@ -16,7 +16,7 @@ from tests.support.models import assert_close, run_onnxruntime
 
 torch = pytest.importorskip("torch")
 from frontends.pytorch.eager.aliasing import lost_write  # noqa: E402
-from tests.support.networks.pytorch import both_exporters, module_of  # noqa: E402
+from tests.support.networks.pytorch import both_exporters, module_of, scripted  # noqa: E402
 
 X = torch.arange(12.0).reshape(3, 4) - 3
 
@@ -138,7 +138,7 @@ UNSUPPORTED = {
     "length": lambda: module_of(once_it_has(12), level=[], total=X),
     "dict": lambda: module_of(once_it_has(12), level={}, total=X),
     "text": lambda: module_of(in_turns, level="odd"),
-    "script": lambda: torch.jit.script(Delay()),
+    "script": lambda: scripted(Delay()),
 }
 
 
@@ -269,4 +269,4 @@ def test_torchscript_that_writes_through_a_view_is_refused():
             return through_a_flat_view(x.clone())
 
     with pytest.raises(pipeline.UnsupportedModelError, match="writes through a view"):
-        pipeline.export(torch.jit.script(Clipped()), example_inputs=torch.zeros(3, 4))
+        pipeline.export(scripted(Clipped()), example_inputs=torch.zeros(3, 4))

@@ -9,7 +9,7 @@ from tests.support.models import assert_close, run_onnxruntime
 
 torch = pytest.importorskip("torch")
 onnxscript = pytest.importorskip("onnxscript")
-from tests.support.networks.pytorch import Classifier, both_exporters, module_of  # noqa: E402
+from tests.support.networks.pytorch import Classifier, both_exporters, module_of, traced  # noqa: E402
 
 A, B = torch.arange(6.0).reshape(2, 3), torch.ones(2, 3)
 
@@ -172,7 +172,7 @@ def test_a_library_operator_becomes_a_custom_node(route):
     module = module_of(lambda self, x: mix(mix(x, x.sin(), alpha=3), x) + 1)
     source = {
         "program": lambda: torch.export.export(module, (A,)),
-        "TorchScript": lambda: torch.jit.trace(module, A),
+        "TorchScript": lambda: traced(module, A),
     }.get(route, lambda: module)()
     compiled = pipeline.compile(
         source, target="cpu", example_inputs=A, opset=17 if route == "traced" else None,

@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+# PyTorch 2.16 hides these, but people still have the files that they made.
+scripted, traced = torch.jit._script.script, torch.jit._trace.trace
 # Below 18 the tracer goes first, and from there on torch.export.
 both_exporters = pytest.mark.parametrize("opset", [17, 18])
 

@@ -169,7 +169,7 @@ def test_the_timing_runs_with_the_cpu_in_a_gpus_place(scripts, pack, tmp_path):
     build = scripts.contents.read_builds(archive)[0]
     module = scripts.networks.with_weights("small", build.layer_exponents)
     model = pipeline.compile(module, target="cpu", input_shapes={"input": (4, 96, 1, 2)})
-    cuda = mock.MagicMock()
+    cuda = mock.MagicMock(is_available=lambda: False)
     cuda.Event().elapsed_time.side_effect = [12.0, 36.0, 24.0] * 16
     trial = scripts.trial.Trial(archive, build, tmp_path / "findings.json", "cpu")
     with contextlib.ExitStack() as stack:

@@ -83,10 +83,12 @@ def test_bench_measures_errors_against_saved_outputs(cpu_artifact, saved, tmp_pa
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_ours_onnxruntime_and_pytorch_side_by_side():
     torch = pytest.importorskip("torch")
+    from tests.support.networks.pytorch import scripted
+
     torch.manual_seed(0)
     # In training mode, which the reference must leave for the comparison and then restore.
     layers = torch.nn.Linear(8, 4), torch.nn.Dropout(), torch.nn.Tanh()
-    module = torch.jit.script(torch.nn.Sequential(*layers))
+    module = scripted(torch.nn.Sequential(*layers))
     threads = torch.get_num_threads()
     model = pipeline.compile(
         module, target="cpu", example_inputs=(torch.ones(2, 8),), input_names="renamed"
@@ -99,7 +101,7 @@ def test_ours_onnxruntime_and_pytorch_side_by_side():
     assert "MSE" in bench_report(timings)[1]
     assert (module.training, torch.get_num_threads()) == (True, threads)
 
-    other = torch.jit.script(torch.nn.Linear(8, 4))
+    other = scripted(torch.nn.Linear(8, 4))
     with pytest.raises(pipeline.VerificationError, match="differ from PyTorch"):
         pipeline.verify(model, reference=other)
 
