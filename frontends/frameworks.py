@@ -11,6 +11,8 @@ import threading
 import warnings
 from collections.abc import Iterator
 
+from packaging.version import Version
+
 from pipeline.errors import MachineError, ModelError, PipelineError
 
 EXTRAS = {
@@ -18,6 +20,8 @@ EXTRAS = {
     "tensorflow": ("tensorflow", "tf2onnx"),
     "huggingface": ("torch", "onnxscript", "transformers"),
 }
+# Before 2.11, the exporter passes over our translations without a word, and their results are wrong.
+_OLDEST = {"torch": "2.11"}
 _REASON_LENGTH = 400
 # The exporters keep their state in globals, so they could not run side by side in any case.
 _quiet_lock = threading.RLock()
@@ -28,7 +32,7 @@ def require(extra: str, purpose: str) -> None:
     for package in EXTRAS[extra]:
         try:
             with quietly():
-                importlib.import_module(package)
+                module = importlib.import_module(package)
         except (ImportError, OSError) as error:
             is_absent = isinstance(error, ModuleNotFoundError) and error.name == package
             state = "is not installed" if is_absent else f"does not load: {reason_of(error)}"
@@ -37,6 +41,16 @@ def require(extra: str, purpose: str) -> None:
                 f'Run `pip install ".[{extra}]"` in the checkout of tvm-pipeline, '
                 f"or `pip install {' '.join(EXTRAS[extra])}`."
             ) from error
+        if upgrade := upgrade_for(package, version := module.__version__):
+            raise MachineError(f"{purpose} needs a later {package} than {version}.\n{upgrade}")
+
+
+def upgrade_for(package: str, version: str) -> str | None:
+    """The remedy, if that version is too old. People often have a framework before our extra."""
+    oldest = _OLDEST.get(package)
+    if oldest and Version(version).release < Version(oldest).release:
+        return f'Run `pip install "{package}>={oldest}"`.'
+    return None
 
 
 def is_instance(value: object, module: str, *classes: str) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from frontends.frameworks import EXTRAS
+from frontends.frameworks import EXTRAS, upgrade_for
 from pipeline.errors import MachineError, PipelineError
 from pipeline.runtime.gpus import DRIVER_REMEDY, Driver, query_driver
 from pipeline.runtime.host import cpu_features, default_threads
@@ -157,4 +157,7 @@ def _extra(name: str, packages: tuple[str, ...]) -> Finding:
     if lacking := [package for package, version in versions.items() if version is None]:
         remedy = f'To compile such models, run `pip install ".[{name}]"` in the checkout.'
         return Finding(name, "absent", f"{' and '.join(lacking)} not installed", remedy)
+    for package, version in versions.items():
+        if version and (upgrade := upgrade_for(package, version)):
+            return Finding(name, "absent", f"{package} {version} is too old", upgrade)
     return Finding(name, "ok", ", ".join(f"{package} {v}" for package, v in versions.items()))

@@ -48,7 +48,9 @@ def test_branches_on_sizes_become_guards(opset):
     module = module_of(forward)
     sizes = [(1, 32), (2, 4), (2, 6), (3, 33), (2, 128), (2, 132)]
     exported = exported_from(module, opset=opset)
-    assert allowed_sizes(exported, module, sizes) == [(2, 4), (3, 33), (2, 128)]
+    # Before 2.13, PyTorch's own pooling decides on whether the length is even.
+    odd = [(3, 33)] if torch.__version__ >= "2.13" else []
+    assert allowed_sizes(exported, module, sizes) == [(2, 4), *odd, (2, 128)]
     origins = {guard.text: guard.origin for guard in tensor_spec(exported.graph.input[0]).guards}
     assert "if x.shape[0] == 1:" in origins["batch != 1"]
 
