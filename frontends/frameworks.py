@@ -20,7 +20,7 @@ EXTRAS = {
     "tensorflow": ("tensorflow", "tf2onnx"),
     "huggingface": ("torch", "onnxscript", "transformers"),
 }
-# Before 2.11, the exporter passes over our translations without a word, and their results are wrong.
+# Before 2.11, the exporter silently ignores our translations, and its results are wrong.
 _OLDEST = {"torch": "2.11"}
 _REASON_LENGTH = 400
 # The exporters keep their state in globals, so they could not run side by side in any case.

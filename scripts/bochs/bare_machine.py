@@ -23,6 +23,7 @@ SETTINGS = """\
 cpu: model={processor}, reset_on_triple_fault=0
 memory: guest=512, host=512
 display_library: term
+vgaromimage: file=/usr/share/vgabios/vgabios.bin
 floppya: 1_44=boot.bin, status=inserted
 boot: floppy
 ata0-master: type=disk, path=disk.bin, mode=flat

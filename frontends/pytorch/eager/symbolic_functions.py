@@ -31,7 +31,7 @@ class SymbolicFunctions:
         )
 
 
-def _subclasses(base: type) -> Iterator[Any]:
+def _subclasses(base: type[Any]) -> Iterator[Any]:
     for subclass in base.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
