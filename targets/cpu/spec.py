@@ -100,6 +100,11 @@ def without_unused_extension(cpu: CpuSpec, is_quantized: bool, precision: str) -
     return dataclasses.replace(cpu, name=level.name, features=level.features)
 
 
+def base_of(label: str) -> CpuSpec:
+    """The level that a target's label names, without its extension."""
+    return CPU_LEVELS[label.removeprefix("cpu:").partition("+")[0]]
+
+
 def best_level(machine: str, features: frozenset[str]) -> CpuSpec:
     for spec in CPU_LEVELS.values():
         if spec.machine == machine and features.issuperset(spec.features):

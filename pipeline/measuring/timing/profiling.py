@@ -30,7 +30,7 @@ from pipeline.verification.oracle.reference import stored_reference
 from pipeline.workers.artifacts import saved_for_worker
 from pipeline.workers.emulation import EmulatedExecutor
 from pipeline.workers.pool import Worker
-from targets.cpu.spec import CPU_LEVELS
+from targets.cpu.spec import base_of
 from targets.cuda.emulator.counters import KernelCounts, Traffic, take_counts
 from targets.cuda.emulator.ptx import kernels_using
 
@@ -209,7 +209,7 @@ def _timed(
     if manifest.target.kind == "cpu":
         progress("measuring the processor's peak")
         threads = choice.threads or default_threads()
-        peak = peak_gflops(CPU_LEVELS[manifest.target.name.removeprefix("cpu:")], threads)
+        peak = peak_gflops(base_of(manifest.target.name), threads)
 
     def run() -> None:
         executor.run(arrays, [None] * len(manifest.outputs))

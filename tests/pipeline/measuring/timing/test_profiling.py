@@ -1,10 +1,12 @@
 import contextlib
+import dataclasses
 import json
 
 import numpy as np
 import pytest
 
 import pipeline
+from pipeline.building import options as build_options
 from pipeline.cli.commands.profile import profile_report
 from pipeline.measuring.timing import profiling
 from pipeline.runtime.devices import DeviceChoice
@@ -37,6 +39,16 @@ def test_the_figures_of_a_cpu_profile_agree():
     rows = [line.split() for line in profile_report(profile)[2:-1]]
     slowest_first = sorted(profile.kernels, key=lambda kernel: -kernel.ms)
     assert [row[0] for row in rows] == [kernel.name for kernel in slowest_first]
+
+
+@pytest.mark.parametrize("extension", ["vnni", "bf16"])
+def test_a_level_with_an_extension_has_a_peak_too(monkeypatch, extension):
+    local = build_options.resolve_target("cpu")
+    level = dataclasses.replace(local, name=f"{local.base_level}+{extension}", processor="")
+    monkeypatch.setattr(build_options, "resolve_target", lambda *_: level)
+    model = pipeline.compile(small_upscaler(), target="cpu", verify=False)
+    assert model.target.endswith(extension)
+    assert pipeline.profile(model, seconds=BRIEFLY).peak_gflops > 0
 
 
 def test_calls_are_those_that_the_inputs_cause():
