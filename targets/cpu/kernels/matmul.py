@@ -69,6 +69,7 @@ def matmul_kernel(task: MatmulTask, plan: MatmulPlan, cpu: CpuSpec) -> Kernel:
             else:
                 packed, steps = panels.new(depth), depth
                 panels.copy(b, packed, steps, width, fills=True)
+                packed = panels.as_factor(packed, steps)
             panels.multiply(a, count, steps, packed, sums)
             panels.copy(
                 sums, Block.of(task.result, evaluator, top, left), count, width, fills=False

@@ -7,7 +7,7 @@ from tvm.tirx.script import builder as T
 
 from targets.cpu.primitives.vectors import Vectors
 from targets.ir.dtypes import BF16, FP32, INT16
-from targets.ir.expressions import Buffer, Expr
+from targets.ir.expressions import Buffer, Expr, lanes_of
 from targets.ir.rounding import ceil_div
 from targets.tir.arithmetic import element_type
 from targets.tir.intrinsics import from_stored, to_stored
@@ -37,12 +37,17 @@ def interleaved(source: Buffer, at: Address, depth: Expr, across: Expr, lanes: i
     return target
 
 
+def in_pairs(upper: Expr, lower: Expr) -> Expr:
+    """Each lane of one vector beside the same lane of the other."""
+    lanes = lanes_of(upper)
+    return tirx.Shuffle([upper, lower], [i + half * lanes for i in range(lanes) for half in (0, 1)])
+
+
 def interleave(
     source: Buffer, at: Address, target: Buffer, depth: Expr, across: Expr, lanes: int
 ) -> None:
     """[pairs, across, 2], with a zero after an odd depth. `lanes` neighbours lie side by side."""
     pairs, vectors = ceil_div(depth, 2), Vectors(lanes)
-    order = [lane + half * lanes for lane in range(lanes) for half in (0, 1)]
     with T.serial(pairs) as pair, T.serial(across // lanes) as turn:
         second = 2 * pair + 1
         upper, lower = (
@@ -54,16 +59,17 @@ def interleave(
                 tirx.Select(second < depth, lower, vectors.constant(0, element_type(lower)))
             )
         place = 2 * (pair * across + turn * lanes)
-        Vectors(2 * lanes).store(target, place, tirx.Shuffle([upper, lower], order))
+        Vectors(2 * lanes).store(target, place, in_pairs(upper, lower))
 
 
-def in_even_rows(source: Buffer, at: Address, depth: Expr, across: Expr) -> Buffer:
-    """[across, pairs, 2], with a zero after an odd depth."""
-    length = 2 * ceil_div(depth, 2)
+def in_even_rows(source: Buffer, at: Address, depth: Expr, across: Expr, lanes: int) -> Buffer:
+    """[across, pairs, 2], with a zero after an odd depth. `lanes` steps lie side by side."""
+    length, vectors = 2 * ceil_div(depth, 2), Vectors(lanes)
     target = T.alloc_buffer((across * length,), BF16.dtype)
     with T.serial(across) as row:
-        with T.serial(depth) as i:
-            T.buffer_store(target, _halves(source, at(i, row), Vectors(1)), [row * length + i])
+        with T.serial(depth // lanes) as i:
+            halves = _halves(source, at(i * lanes, row), vectors)
+            vectors.store(target, row * length + i * lanes, halves)
         with T.serial(length - depth):
             T.buffer_store(target, tirx.const(0, BF16.dtype), [row * length + depth])
     return target

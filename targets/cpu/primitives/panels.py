@@ -13,16 +13,23 @@ from targets.cpu.primitives.microkernel import (
     RegisterTile,
     multiply_tile,
 )
-from targets.cpu.primitives.pairs import Address, in_even_rows, interleave, interleaved, word_at
+from targets.cpu.primitives.pairs import (
+    Address,
+    in_even_rows,
+    in_pairs,
+    interleave,
+    interleaved,
+    word_at,
+)
 from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, prefetch, unpacked, viewed_as
-from targets.ir.dtypes import BF16, FP32, INT16
+from targets.ir.dtypes import BF16, FP32, INT16, DType
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.indexing import MAX_ELEMENTS, product, size_hint
 from targets.ir.matmul_tasks import AttentionTask, MatmulTask, Matrix
 from targets.ir.rounding import ceil_div, round_up
 from targets.ir.terms import Size
 from targets.tir.evaluation import Evaluator, as_index
-from targets.tir.intrinsics import from_stored
+from targets.tir.intrinsics import from_stored, to_stored
 from targets.tir.loops import either, let
 from targets.tir.scalars import smaller
 
@@ -82,12 +89,37 @@ class Panels:
 
     def __init__(self, tile: RegisterTile, instruction: CpuInstruction) -> None:
         self.tile, self._instruction = tile, instruction
+        self.is_bf16 = instruction.operand == BF16
         self.vectors, self.width = Vectors(instruction.columns), tile.vectors * instruction.columns
 
-    def new(self, rows: Expr) -> Block:
+    def new(self, rows: Expr, dtype: DType | None = None) -> Block:
         # With room for the last tile's spare rows.
-        size, dtype = (rows + MAX_ROWS) * self.width, self._instruction.accumulator
+        size, dtype = (rows + MAX_ROWS) * self.width, dtype or self._instruction.accumulator
         return Block(T.alloc_buffer((size,), dtype), 0, self.width, 1)
+
+    def as_factor(self, panel: Block, rows: Expr) -> Block:
+        """A panel of floats as `multiply` takes it. In bfloat16 it is a copy, in pairs of rows."""
+        if not self.is_bf16:
+            return panel
+        pairs = interleaved(panel.buffer, panel.at, rows, self.width, self.vectors.lanes)
+        return Block(pairs, 0, self.width, 1)
+
+    def factor_beside(self, panel: Block, rows: Expr) -> Block:
+        """Room for `store_factor` to put values that are computed from the panel's own."""
+        if not self.is_bf16:
+            return panel
+        return self.new(rows, BF16.dtype)
+
+    def store_factor(self, factor: Block, row: Expr, column: int, values: Sequence[Expr]) -> None:
+        """A vector for each of an even number of rows, from an even one on."""
+        if not self.is_bf16:
+            for i, value in enumerate(values):
+                self.vectors.store(factor.buffer, factor.at(row + i, column), value)
+            return
+        halves = [T.bind(to_stored(self.vectors.materialize(x), BF16.dtype)) for x in values]
+        for i in range(0, len(halves), 2):
+            at, both = factor.at(row + i, 2 * column), in_pairs(*halves[i : i + 2])
+            Vectors(2 * self.vectors.lanes).store(factor.buffer, at, both)
 
     def copy(self, source: Block, target: Block, rows: Expr, columns: Expr, fills: bool) -> None:
         """Into a panel if it `fills` one, with the last column repeated; else out of one."""
@@ -155,19 +187,19 @@ class Panels:
         left: Block,
         rows: Expr,
         depth: Expr,
-        panel: Block,
+        factor: Block,
         result: Block,
         kept: Sequence[Expr] = (),
         each_row: Callable[[Expr], None] = lambda _: None,
+        scales: Sequence[Expr] = (),
     ) -> None:
         """`kept` has a factor for each vector of columns, for what the result held before.
 
-        `each_row` may add prefetches.
+        `scales` has one for the product. `each_row` may add prefetches.
         """
-        tile, lanes, right = self.tile, self.vectors.lanes, panel.buffer
-        if in_pairs := self._instruction.operand == BF16:
-            left = self._left_in_pairs(left, rows, depth)
-            right = viewed_as("int32", interleaved(right, panel.at, depth, self.width, lanes))
+        tile, lanes, right = self.tile, self.vectors.lanes, factor.buffer
+        if self.is_bf16:
+            left, right = self._left_in_pairs(left, rows, depth), viewed_as("int32", right)
             depth = ceil_div(depth, 2)
         with T.serial(ceil_div(rows, tile.rows)) as block:
             first = block * tile.rows
@@ -177,12 +209,13 @@ class Panels:
 
             def input_at(row: int, _run: Expr, step: Expr) -> Expr:
                 at = starts[row] + step * left.column_stride
-                return word_at(left.buffer, at) if in_pairs else left.buffer[at]
+                return word_at(left.buffer, at) if self.is_bf16 else unpacked(left.buffer[at])
 
             sums = multiply_tile(self._instruction, tile, (1, depth), input_at, right, 0)
             for row, row_sums in enumerate(sums):
                 for v, value in enumerate(row_sums):
                     at = result.at(first + row, v * lanes)
+                    value = value * scales[v] if scales else value
                     value = (
                         self.vectors.load(result.buffer, at) * kept[v] + value if kept else value
                     )
@@ -193,13 +226,14 @@ class Panels:
         is_even = isinstance(depth, int) and depth % 2 == 0
         if left.has_dense_rows and is_even and str(left.buffer.dtype) == BF16.dtype:
             return Block(left.buffer, left.start, left.row_stride, 2)
-        if not left.has_dense_columns:
-            copy = in_even_rows(left.buffer, left.transposed.at, depth, rows)
-            return Block(copy, 0, 2 * ceil_div(depth, 2), 2)
-        lanes = math.gcd(rows, self.vectors.lanes) if isinstance(rows, int) else 1
-        return Block(
-            interleaved(left.buffer, left.transposed.at, depth, rows, lanes), 0, 2, 2 * rows
-        )
+        source, at = left.buffer, left.transposed.at
+        if left.has_dense_columns:
+            return Block(interleaved(source, at, depth, rows, self._lanes_in(rows)), 0, 2, 2 * rows)
+        lanes = self._lanes_in(depth) if left.has_dense_rows else 1
+        return Block(in_even_rows(source, at, depth, rows, lanes), 0, 2 * ceil_div(depth, 2), 2)
+
+    def _lanes_in(self, length: Expr) -> int:
+        return math.gcd(length, self.vectors.lanes) if isinstance(length, int) else 1
 
 
 def planned(size: Size) -> int:

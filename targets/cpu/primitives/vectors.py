@@ -30,13 +30,15 @@ _SIGMOID_RANGE = (-88.5, 30.0)
 _NEGLIGIBLE = -64.0
 # ln 2 in two parts; the first has so few bits that its product with the exponent is exact.
 _LN2_HIGH = 0.693359375
-_LN2_LOW = math.log(2) - _LN2_HIGH
+_LN2_PARTS = (_LN2_HIGH, math.log(2) - _LN2_HIGH)
 # Adding this rounds a float to a whole number, which then stands in its lowest bits.
 _ROUNDER = 1.5 * 2**23
 _EXPONENT_BIAS = 127
 _BITS_OF_ROOT_HALF = 0x3F3504F3
 # The coefficients are fitted for the least relative error, which is under 3e-8 before rounding.
 _EXP_SERIES = (1, 1, 0.499999886, 0.166665184, 0.0416695337, 0.00836892181, 0.00137514085)
+# Within 1e-4, which is a fortieth of a rounding to bfloat16.
+_ROUGH_EXP_SERIES = (1, 1.0001959, 0.50413073, 0.1651792)
 # Of r coth(r / 2), in powers of r * r.
 _COTH_SERIES = (2, 1 / 6, -1 / 360)
 
@@ -141,32 +143,33 @@ class Vectors(Arithmetic):
         """2**n * exp(r), where r = x - n ln 2 is small enough for a short series."""
         low, high = map(self.constant, _EXP_RANGE)
         x = self.materialize(at_most(self.materialize(at_least(self.materialize(x), low)), high))
-        bits, series = self._exp_parts(x)
+        bits, r = self._reduced(x)
+        series = self._polynomial(r, _EXP_SERIES)
         # Two factors reach the subnormals and infinity, which one exponent field cannot.
         half = self.materialize(bits >> self.constant(1, "uint32"))
         return self.materialize(series * self._power_of_two(half)) * self._power_of_two(bits - half)
 
-    def small_exp(self, x: Expr) -> Expr:
-        """For x <= 0, as in a softmax. It is 0 where tiny numbers would slow a product."""
-        x = self.materialize(x)
-        bits, series = self._exp_parts(self.materialize(at_least(x, self.constant(_NEGLIGIBLE))))
-        return tirx.Select(
-            x < self.constant(_NEGLIGIBLE),
-            self.constant(0),
-            self.materialize(series * self._power_of_two(bits)),
-        )
+    def small_exp(self, x: Expr, is_rough: bool = False) -> Expr:
+        """For x <= 0, as in a softmax. It is 0 where tiny numbers would slow a product.
 
-    def _exp_parts(self, x: Expr) -> tuple[Expr, Expr]:
-        """n in the lowest bits of an integer, and exp(r)."""
-        bits, r = self._reduced(x)
-        return bits, self._polynomial(r, _EXP_SERIES)
+        A power that will be rounded to bfloat16 may be rough.
+        """
+        x, negligible = self.materialize(x), self.constant(_NEGLIGIBLE)
+        parts = (math.log(2),) if is_rough else _LN2_PARTS
+        clamped = self.materialize(at_least(x, negligible))
+        exponent, r = self._reduced(clamped, bias=_EXPONENT_BIAS, parts=parts)
+        series = self._polynomial(r, _ROUGH_EXP_SERIES if is_rough else _EXP_SERIES)
+        power = self.materialize(series * self._with_exponent(exponent))
+        return tirx.Select(x < negligible, self.constant(0), power)
 
-    def _reduced(self, x: Expr, sign: int = 1, bias: int = 0) -> tuple[Expr, Expr]:
+    def _reduced(
+        self, x: Expr, sign: int = 1, bias: int = 0, parts: Sequence[float] = _LN2_PARTS
+    ) -> tuple[Expr, Expr]:
         """x is n ln 2 + r. Gives sign * n + bias in the lowest bits of an integer, and r."""
         rounder = self.constant(_ROUNDER + bias)
         rounded = self.materialize(x * self.constant(sign / math.log(2)) + rounder)
         signed = self.materialize(rounded - rounder)
-        for part in (_LN2_HIGH, _LN2_LOW):
+        for part in parts:
             x = self.materialize(signed * self.constant(-sign * part) + x)
         return tirx.reinterpret(f"uint32x{self.lanes}", rounded), x
 

@@ -4,7 +4,6 @@ A panel's queries are those of a whole group of heads at a few positions. So it 
 of the keys, and reads them once for the group.
 """
 
-import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.cpu.instructions import instruction_for
-from targets.cpu.kernels.attention.online import reciprocal_of, shift_for
+from targets.cpu.kernels.attention.online import reciprocal_of, share_of, shift_for, weigh
 from targets.cpu.kernels.attention.plans import AttentionPlan
 from targets.cpu.primitives.evaluation import VectorEvaluator
 from targets.cpu.primitives.jobs import jobs
@@ -34,7 +33,6 @@ from targets.tir.scalars import all_of, clamp, smaller
 
 # A block's values and weights stay in the first-level cache, beside the panel's sums.
 KEYS_IN_A_BLOCK = 64
-KEYS_AT_ONCE = 4
 
 
 def takes_keys_in_blocks(task: AttentionTask) -> bool:
@@ -57,7 +55,8 @@ class ManyQueries:
     def __init__(
         self, task: AttentionTask, plan: AttentionPlan, cpu: CpuSpec, buffers: list[Buffer]
     ) -> None:
-        self._gathers, self._block = plan.gathers, round_up(KEYS_IN_A_BLOCK, plan.tile.rows)
+        self._gathers = plan.gathers
+        self._block = round_up(KEYS_IN_A_BLOCK, math.lcm(plan.tile.rows, 2))
         self._task, self._root = task, VectorEvaluator(buffers, cpu.lanes)
         self._panels = Panels(plan.tile, instruction_for(task.types, cpu))
         self._vectors = self._panels.vectors
@@ -84,6 +83,8 @@ class ManyQueries:
         task, panels, vectors = self._task, self._panels, self._vectors
         queries, scores, sums = map(panels.new, (self._depth, self._block, self._width))
         self._pack_queries(queries)
+        queries = panels.as_factor(queries, self._depth)
+        weights = panels.factor_beside(scores, self._block)
         with self._each_vector(sums, self._width) as (_, places):
             for at in places.values():
                 vectors.store(sums.buffer, at, vectors.constant(0))
@@ -98,7 +99,7 @@ class ManyQueries:
         with loop(ceil_div(end - start, self._block)) as block:
             first = let(start + block * self._block)
             count = let(smaller(end - first, self._block))
-            keys = self._dense(all_keys.moved(first), count, self._depth, staging)
+            keys = self._staged(all_keys.moved(first), count, self._depth, staging, False)
 
             def prefetch(key: Expr) -> None:
                 all_values.prefetch(first + key, 0, self._width)
@@ -108,18 +109,18 @@ class ManyQueries:
             before = {column: vectors.materialize(x.get()) for column, x in largest.items()}
             is_plain = all_of(first >= last_first, first + count <= least_end)
             self._score(scores, first, count, largest, True if task.visible is None else is_plain)
-            factors = self._weigh(scores, count, before, largest, totals)
-            values = self._dense(all_values.moved(first), count, self._width, staging)
-            panels.multiply(values.transposed, self._width, count, scores, sums, factors)
+            shifts = {column: shift_for(x.get(), vectors) for column, x in largest.items()}
+            factors = self._rescale(totals, before, shifts)
+            weigh(panels, scores, count, shifts, totals, weights)
+            values = all_values.moved(first)
+            values = self._staged(values, count, self._width, staging, self._gathers)
+            panels.multiply(values.transposed, self._width, count, weights, sums, factors)
         self._write(sums, {c: self._share(x.get(), end - start) for c, x in totals.items()})
 
     def _share(self, total: Expr, keys: Expr) -> Expr:
-        """Outside a cache, a query whose keys are all hidden gets the NaN that a softmax gives."""
-        vectors = self._vectors
         if self._task.visible:
-            return reciprocal_of(total, vectors)
-        divisor = tirx.Select(keys > 0, total, vectors.constant(1))
-        return vectors.materialize(tirx.Div(vectors.constant(1), divisor))
+            return reciprocal_of(total, self._vectors)
+        return share_of(total, keys, self._vectors)
 
     @contextmanager
     def _each_vector(self, panel: Block, rows: Expr) -> Iterator[tuple[Expr, dict[int, Expr]]]:
@@ -181,10 +182,16 @@ class ManyQueries:
             totals[column].set(vectors.constant(sink is not None))
         return largest, totals
 
-    def _dense(self, source: Block, rows: Expr, columns: int, spare: Buffer) -> Block:
-        """Rows of float32, side by side. Rows that lie far apart would evict each other."""
+    def _staged(
+        self, source: Block, rows: Expr, columns: int, spare: Buffer, gathers: bool
+    ) -> Block:
+        """Rows of float32. Side by side if it `gathers`: rows that lie far apart evict each other.
+
+        A product in bfloat16 makes the copies that it needs by itself.
+        """
         is_dense = isinstance(source.row_stride, int) and source.row_stride == columns
-        if (is_dense or not self._gathers) and str(source.buffer.dtype) == "float32":
+        is_ready = (is_dense or not gathers) and str(source.buffer.dtype) == "float32"
+        if is_ready or self._panels.is_bf16:
             return source
         target, vectors = (
             Block(spare, 0, columns, 1),
@@ -205,6 +212,10 @@ class ManyQueries:
             self._score_each_row(panel, first, count)
 
         def scan(bounds: Buffer | None) -> None:
+            # LLVM would leave the others in memory, since they outlive the products.
+            own_largest = {column: vectors.cell("float32") for column in largest}
+            for cell in own_largest.values():
+                cell.set(vectors.constant(-math.inf))
             with self._each_vector(panel, count) as (step, places):
                 key = self._head.at({task.key: first + step})
                 for column, at in places.items():
@@ -220,7 +231,9 @@ class ManyQueries:
                             hidden = vectors.constant(-math.inf)
                             value = vectors.materialize(tirx.Select(is_seen, value, hidden))
                     vectors.store(panel.buffer, at, value := vectors.materialize(value))
-                    largest[column].set(at_least(largest[column].get(), value))
+                    own_largest[column].set(at_least(own_largest[column].get(), value))
+            for column, cell in largest.items():
+                cell.set(at_least(cell.get(), own_largest[column].get()))
 
         def scan_within_bounds() -> None:
             bounds = T.alloc_buffer((2 * self._panels.width,), "int32")
@@ -260,35 +273,12 @@ class ManyQueries:
                 score = inner.with_bindings({task.logit: panel.buffer[at]}).value(task.score)
                 T.buffer_store(panel.buffer, score, [at])
 
-    def _weigh(
-        self,
-        panel: Block,
-        count: Expr,
-        before: dict[int, Expr],
-        largest: dict[int, Cell],
-        totals: dict[int, Cell],
+    def _rescale(
+        self, totals: dict[int, Cell], before: dict[int, Expr], shifts: dict[int, Expr]
     ) -> list[Expr]:
-        """Turn scores into weights. Returns the factors for what has been summed so far."""
+        """Move the totals to new shifts. Returns the factors for what has been summed so far."""
         vectors, factors = self._vectors, []
-        shifts = {column: shift_for(cell.get(), vectors) for column, cell in largest.items()}
         for column, total in totals.items():
             factors.append(vectors.materialize(vectors.small_exp(before[column] - shifts[column])))
             total.set(total.get() * factors[-1])
-        # A power is a long chain of instructions, so several keys' are interleaved.
-        lanes, keys = vectors.lanes, range(KEYS_AT_ONCE)
-        with self._each_vector(panel.moved(count), -count % KEYS_AT_ONCE) as (_, places):
-            for at in places.values():
-                vectors.store(panel.buffer, at, vectors.constant(-math.inf))
-        wide = Vectors(KEYS_AT_ONCE * lanes)
-        for column, total in totals.items():
-            with loop(ceil_div(count, KEYS_AT_ONCE)) as lot:
-                own = [panel.at(lot * KEYS_AT_ONCE + key, column) for key in keys]
-                scores = [vectors.load(panel.buffer, at) - shifts[column] for at in own]
-                powers = wide.materialize(
-                    wide.small_exp(tirx.Shuffle(scores, [*range(wide.lanes)]))
-                )
-                parts = [tirx.Shuffle([powers], [*range(k * lanes, (k + 1) * lanes)]) for k in keys]
-                for at, part in zip(own, parts, strict=True):
-                    vectors.store(panel.buffer, at, part)
-                total.set(total.get() + functools.reduce(tirx.Add, parts))
         return factors

@@ -10,7 +10,9 @@ from targets.cpu.primitives.microkernel import (
 )
 from targets.cpu.primitives.panels import planned
 from targets.cpu.spec import CpuSpec
+from targets.ir.indexing import size_hint
 from targets.ir.matmul_tasks import AttentionTask
+from targets.ir.rounding import ceil_div
 
 # Up to this many keys stay in cache wherever they lie, and copying them only costs time.
 MOST_KEYS_LEFT_IN_PLACE = 256
@@ -18,7 +20,7 @@ MOST_KEYS_LEFT_IN_PLACE = 256
 
 @dataclass(frozen=True)
 class AttentionPlan:
-    """With `gathers`, each job first copies its head's keys and values side by side."""
+    """With `gathers`, each job first copies its head's values side by side."""
 
     tile: RegisterTile
     gathers: bool
@@ -33,9 +35,17 @@ def attention_plans(task: AttentionTask, cpu: CpuSpec) -> Iterator[AttentionPlan
         return
     keys = task.key.extent
     gathers = not isinstance(keys, int) or keys > MOST_KEYS_LEFT_IN_PLACE
-    for tile in ranked_tiles(
-        cpu, instruction_for(task.types, cpu), planned(keys), planned(task.query.extent)
-    ):
+    instruction = instruction_for(task.types, cpu)
+    many, queries = planned(keys), planned(task.query.extent)
+    depth, width = size_hint(task.depth), size_hint(task.width)
+
+    def cost(tile: RegisterTile) -> float:
+        """Its rows cover the keys in the first product, and a head's width in the second."""
+        vectors = ceil_div(queries, instruction.columns)
+        first, second = (tile.cost(instruction, rows, vectors) for rows in (many, width))
+        return first * depth + second * many
+
+    for tile in sorted(ranked_tiles(cpu, instruction, many, queries), key=cost):
         yield from (AttentionPlan(tile, gathers), AttentionPlan(tile, not gathers))
 
 

@@ -7,6 +7,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from targets.cpu.instructions import instruction_for
+from targets.cpu.kernels.attention.online import share_of, weigh
 from targets.cpu.kernels.attention.plans import AttentionPlan
 from targets.cpu.primitives.evaluation import VectorEvaluator
 from targets.cpu.primitives.jobs import jobs
@@ -29,7 +30,8 @@ from targets.tir.scalars import smaller
 def whole_rows_kernel(task: AttentionTask, plan: AttentionPlan, cpu: CpuSpec) -> Kernel:
     """Everything is transposed, with a query in each lane. So the softmax never crosses lanes."""
     panels = Panels(plan.tile, instruction_for(task.types, cpu))
-    gathered = panels.gathered if plan.gathers else lambda source, *_: source
+    # A product in bfloat16 copies the values anyway.
+    gathers = plan.gathers and not panels.is_bf16
     queries, keys, depth, width = loop_extents(
         task, task.query.extent, task.key.extent, task.depth, task.width
     )
@@ -49,11 +51,12 @@ def whole_rows_kernel(task: AttentionTask, plan: AttentionPlan, cpu: CpuSpec) ->
                 count,
                 fills=True,
             )
-            key_rows = gathered(Block.of(task.keys.transposed, evaluator), keys, depth)
-            panels.multiply(key_rows, keys, depth, packed, scores)
-            _softmax(task, evaluator, panels, scores, keys, first)
-            value_rows = gathered(Block.of(task.values, evaluator), keys, width)
-            panels.multiply(value_rows.transposed, width, keys, scores, sums)
+            key_rows = Block.of(task.keys.transposed, evaluator)
+            panels.multiply(key_rows, keys, depth, panels.as_factor(packed, depth), scores)
+            weights, shares = _softmax(task, evaluator, panels, scores, keys, first)
+            values = Block.of(task.values, evaluator)
+            values = panels.gathered(values, keys, width) if gathers else values
+            panels.multiply(values.transposed, width, keys, weights, sums, scales=shares)
             if task.is_blank is not None:
                 _clear_blank_rows(task, evaluator, sums, width, first, count)
             panels.copy(
@@ -85,8 +88,8 @@ def _softmax(
     scores: Block,
     keys: Expr,
     first: Expr,
-) -> None:
-    """Turn a panel of products into weights, in place."""
+) -> tuple[Block, list[Expr]]:
+    """Turn a panel of products into weights, and any scales that their sums still need."""
     vectors = panels.vectors
     lane, columns = Axis("lane", vectors.lanes), range(0, panels.width, vectors.lanes)
     # Lanes beyond the last query repeat it.
@@ -127,12 +130,15 @@ def _softmax(
         return value
 
     each_score(score)
+    if task.weight is task.probability:
+        shifts = {column: vectors.materialize(x.get()) for column, x in largest.items()}
+        weigh(panels, scores, keys, shifts, total, weights := panels.factor_beside(scores, keys))
+        return weights, [share_of(total[column].get(), keys, vectors) for column in columns]
     each_score(power)
-    shares = {
-        c: vectors.materialize(tirx.Div(vectors.constant(1), total[c].get())) for c in columns
-    }
+    shares = {column: share_of(total[column].get(), keys, vectors) for column in columns}
     each_score(
         lambda key, column, power: formula(
             task.weight, task.probability, key, column, power * shares[column]
         )
     )
+    return panels.as_factor(scores, keys), []
