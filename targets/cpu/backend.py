@@ -55,6 +55,7 @@ class CpuBackend:
             has_fixed_matmuls=True,
             reads_wide_pairs=multiplies_byte_pairs(cpu),
             lowers=lambda shape: gains_from_bf16(shape, cpu, options.uses_winograd),
+            keeps_residuals=True,
         )
 
     def schedule_generic(self, module: tvm.IRModule) -> tvm.IRModule:

@@ -5,7 +5,8 @@ converts as it loads and stores, so no cast is ever a kernel, and nothing inside
 
 In fp16 and bf16 a value is kept in 16 bits if a layer reads it, or if it is an activation on its
 way to one. Powers, exponentials, sums, quotients, masks and whatever comes from the model's inputs
-may have any magnitude, so they are not activations. What follows the last layer stays float32 too.
+may have any magnitude, so they are not activations. What follows the last layer stays float32 too,
+and on some targets so do residual sums.
 """
 
 import math
@@ -176,6 +177,7 @@ class Precisions:
             if node.var in uses.exact or str(getattr(node.var.ty, "dtype", "")) != FP32.dtype:
                 continue
             is_activation = node.var in uses.feeding and node.var in ranges.activations
+            is_activation &= not (self._library.keeps_residuals and _is_residual_sum(node))
             if node.var in uses.multiplied or is_activation or self._is_only_narrowed(node.var):
                 halves.add(node.var)
                 ranges.activations.add(node.var)
@@ -207,6 +209,11 @@ def nodes_named(names: Iterable[str], graph: Graph, origins: Origins) -> set[rel
         for node in graph.nodes
         if any(f"{origin}/".startswith(prefixes) for origin in origins.get(node.var, ()))
     }
+
+
+def _is_residual_sum(node: Node) -> bool:
+    """Its roundings would add up from layer to layer."""
+    return node.op == "add" and not any(isinstance(x, tvm.ir.GenericConst) for x in node.args)
 
 
 def _is_table(value: relax.Expr) -> bool:

@@ -94,6 +94,8 @@ class KernelLibrary:
     reads_wide_pairs: bool = False
     # Whether a layer of this shape gains from a lower precision. None stands for weights in blocks.
     lowers: Callable[[ConvShape | None], bool] = lambda _: True
+    # Whether a lower precision leaves the sums of a residual stream in fp32.
+    keeps_residuals: bool = False
     # Whether its fp32 layers may multiply on tensor cores.
     compensates: bool = False
     # Whether a dynamic kernel also has tilings for sizes above its hints.
