@@ -18,10 +18,15 @@ from targets.cpu.kernels.int8.dense import dense_kernel
 from targets.cpu.kernels.int8.winograd import winograd_kernel as int8_winograd_kernel
 from targets.cpu.kernels.matmul import matmul_kernel, matmul_plans
 from targets.cpu.kernels.winograd import winograd_kernel
-from targets.cpu.kernels.winograd_plans import prefers_winograd, suits_winograd, winograd_plans
+from targets.cpu.kernels.winograd_plans import (
+    least_cycles,
+    prefers_winograd,
+    suits_winograd,
+    winograd_plans,
+)
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvShape, ConvTask
-from targets.ir.dtypes import BF16, INT8
+from targets.ir.dtypes import BF16, FP32, INT8
 from targets.ir.formula_task import FormulaTask
 from targets.ir.matmul_tasks import AttentionTask, MatmulTask
 from targets.ir.tasks import Task
@@ -69,12 +74,12 @@ def unranked_candidates(task: Task, cpu: CpuSpec) -> Iterator[Candidate]:
 
 
 def _for_convolution(task: ConvTask, cpu: CpuSpec, allows_winograd: bool) -> Iterator[Candidate]:
-    shape = task.shape
+    shape, operand = task.shape, task.types.operand
     direct = _named(direct_plans(task, cpu), lambda plan: direct_kernel(task, plan, cpu))
-    if task.types.operand == BF16 or not (allows_winograd and suits_winograd(shape, cpu)):
+    if not (allows_winograd and suits_winograd(shape, cpu, operand)):
         return direct
     winograd = _named(winograd_plans(task, cpu), lambda plan: winograd_kernel(task, plan, cpu))
-    return _mixed(direct, winograd, prefers_winograd(shape, cpu))
+    return _mixed(direct, winograd, prefers_winograd(shape, cpu, operand))
 
 
 def _for_int8(task: ConvTask, cpu: CpuSpec) -> Iterator[Candidate]:
@@ -102,7 +107,7 @@ def _mixed(
 
 
 def gains_from_bf16(shape: ConvShape | None, cpu: CpuSpec, allows_winograd: bool) -> bool:
-    """Winograd's algorithm stays in float32, since it would multiply the rounding error."""
+    """Winograd's larger tiles need float32, and may still be the quicker way."""
     if shape is None:
         return False
     if is_depthwise(shape):
@@ -110,8 +115,9 @@ def gains_from_bf16(shape: ConvShape | None, cpu: CpuSpec, allows_winograd: bool
     # Channels go in pairs, and only a dense layer's can be filled up.
     if shape.group_channels == 1 or (shape.groups > 1 and shape.group_channels % 2):
         return False
-    may_use_winograd = allows_winograd and suits_winograd(shape, cpu)
-    return not (may_use_winograd and prefers_winograd(shape, cpu, direct_speed=2))
+    if not (allows_winograd and suits_winograd(shape, cpu, FP32)):
+        return True
+    return least_cycles(shape, cpu, BF16) <= least_cycles(shape, cpu, FP32)
 
 
 def _named(plans: Iterable[Plan], build: Callable[[Plan], Kernel]) -> Iterator[Candidate]:

@@ -10,6 +10,7 @@ from tvm.tirx.script import builder as T
 
 from targets.ir.blocks.format import WORD
 from targets.ir.conv_task import ConvTask
+from targets.ir.dtypes import NumberFormat
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.formula_task import Parameter
 from targets.ir.indexing import product
@@ -101,13 +102,17 @@ def conv_function(
     weight_count: int,
     body: Callable[[ConvBuffers], None],
     derived: Parameter | None = None,
+    weight_format: NumberFormat | None = None,
 ) -> tirx.PrimFunc:
+    """The stored weights are in the task's operand format, unless another is given."""
+
     def with_names(buffers: list[Buffer]) -> None:
         made = buffers.pop(-2) if derived else None
         source, *operands, weights, result = buffers
         body(ConvBuffers(in_kernel(task.shape.batch), source, weights, operands, result, made))
 
-    stored = Parameter(WORD if task.blocks else task.types.operand.dtype, (weight_count,))
+    dtype = (weight_format or task.types.operand).dtype
+    stored = Parameter(WORD if task.blocks else dtype, (weight_count,))
     return kernel_function(task, with_names, [stored, derived] if derived else [stored])
 
 

@@ -3,16 +3,18 @@
 The image is cut into tiles. Each is transformed, then one matrix product per position in the tile
 sums over the channels, and the results are transformed back. winograd_outliers.py mends the tiles
 that this would get wrong, and winograd_plans.py chooses their sizes.
+
+In bfloat16 only the two factors of those products are rounded, each after its transform.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from targets.cpu.instructions import CpuInstruction, instruction_for
+from targets.cpu.instructions import instruction_for
 from targets.cpu.kernels.winograd_outliers import DirectRows, OutputEnergies
 from targets.cpu.kernels.winograd_plans import WinogradPlan
 from targets.cpu.kernels.winograd_transforms import WinogradTransforms
@@ -21,10 +23,12 @@ from targets.cpu.primitives.microkernel import (
     ChannelVectors,
     multiply_tile,
 )
+from targets.cpu.primitives.pairs import in_pairs, word_at
 from targets.cpu.primitives.tensors import ResultWriter, clampable_source, unsimplified
-from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, prefetch
+from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, prefetch, unpacked, viewed_as
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvTask
+from targets.ir.dtypes import BF16, FP32
 from targets.ir.expressions import Buffer, Expr, in_kernel
 from targets.ir.formula_task import Parameter
 from targets.ir.indexing import size_hint
@@ -36,9 +40,10 @@ from targets.tir.scalars import smaller
 
 
 def winograd_kernel(task: ConvTask, plan: WinogradPlan, cpu: CpuSpec) -> Kernel:
-    kernel = _WinogradKernel(task, plan, instruction_for(task.types, cpu))
-    stored, transformed = (Parameter("float32", (n,)) for n in kernel.weight_counts)
-    function = conv_function(task, kernel.weight_counts[0], kernel.emit, transformed)
+    kernel = _WinogradKernel(task, plan, cpu)
+    stored = Parameter(FP32.dtype, (kernel.weight_counts[0],))
+    transformed = Parameter(task.types.operand.dtype, (kernel.weight_counts[1],))
+    function = conv_function(task, kernel.weight_counts[0], kernel.emit, transformed, FP32)
     transform = deriving_function(stored, transformed, kernel.transform_weights)
     return Kernel(
         "winograd_conv", function, kernel.pack, derived=Derivation(transform, transformed)
@@ -47,7 +52,7 @@ def winograd_kernel(task: ConvTask, plan: WinogradPlan, cpu: CpuSpec) -> Kernel:
 
 @dataclass(frozen=True)
 class _Matrices:
-    """One [tiles, width] matrix for each position, `pitch` floats apart."""
+    """One [tiles, width] matrix for each position, `pitch` elements apart."""
 
     buffer: Buffer
     start: int
@@ -60,7 +65,7 @@ class _Matrices:
 
 @dataclass(frozen=True)
 class _Strip:
-    """`rows` runs of `length` floats, `pitch` apart."""
+    """`rows` runs of `length` elements, `pitch` apart."""
 
     buffer: Buffer
     start: Expr
@@ -69,46 +74,54 @@ class _Strip:
     length: int
 
     def prefetch_part(self, row: Expr, part: Expr, parts: int) -> None:
-        lines = ceil_div(self.length, CACHE_LINE_FLOATS * parts)
+        in_a_line = CACHE_LINE_FLOATS * 32 // self.buffer.dtype.bits
+        lines = ceil_div(self.length, in_a_line * parts)
         with when(row < self.rows), T.serial(lines) as line:
-            offset = row * self.pitch + (part * lines + line) * CACHE_LINE_FLOATS
+            offset = row * self.pitch + (part * lines + line) * in_a_line
             prefetch(self.buffer, self.start + offset)
 
 
 class _WinogradKernel:
-    def __init__(self, task: ConvTask, plan: WinogradPlan, instruction: CpuInstruction) -> None:
-        self._instruction, vectors = instruction, Vectors(instruction.columns)
+    def __init__(self, task: ConvTask, plan: WinogradPlan, cpu: CpuSpec) -> None:
+        self._instruction, vectors = instruction_for(task.types, cpu), Vectors(cpu.lanes)
+        self._is_bf16 = task.types.operand == BF16
         self._task, self._shape, self._plan, self._vectors = task, task.shape, plan, vectors
         self._transforms = WinogradTransforms(plan.outputs, vectors)
         self._side = self._transforms.inputs
         self._channels = ChannelVectors(task.shape.channels, vectors.lanes)
         self._filters = ChannelVectors(task.shape.filters, vectors.lanes)
         self._panels = ceil_div(self._filters.count, plan.tile.vectors)
-        self._panel_size = task.shape.channels * plan.tile.vectors * vectors.lanes
+        # These two count words of 32 bits, which in bfloat16 hold a pair of channels.
+        self._steps = task.shape.channels // self._instruction.depth
+        self._panel_size = self._steps * plan.tile.vectors * vectors.lanes
         self._across = ceil_div(in_kernel(task.shape.columns.outputs), plan.outputs)
         self._down = ceil_div(in_kernel(task.shape.rows.outputs), plan.outputs)
         self._height, self._width = (
             in_kernel(task.shape.rows.size),
             in_kernel(task.shape.columns.size),
         )
-        self._direct = DirectRows(task.shape, plan.outputs, instruction)
+        exact = instruction_for(replace(task.types, operand=FP32), cpu)
+        self._direct = DirectRows(task.shape, plan.outputs, exact)
         self.pack = self._direct.pack
-        transformed = self._side**2 * self._panels * self._panel_size
+        transformed = self._side**2 * self._panels * self._panel_size * self._instruction.depth
         self.weight_counts = self._direct.weight_count, transformed
 
     def transform_weights(self, stored: Buffer, transformed: Buffer) -> None:
         """Into [position, panel, channel, filter]. A panel's taps stay in the cache meanwhile."""
         across, lanes = self._plan.tile.vectors, self._vectors.lanes
+        depth = self._instruction.depth
         factors_at = self._transforms.weight_factors()
         with T.serial(self._panels) as panel, T.serial(self._side**2) as position:
             factors = factors_at(position)
             start = T.bind((position * self._panels + panel) * self._panel_size)
-            with T.serial(self._shape.channels) as channel, T.serial(across) as v:
+            with T.serial(self._steps) as step, T.serial(across) as v:
                 # The vectors that fill the last panel repeat the last one.
                 vector = T.bind(tirx.min(panel * across + v, self._filters.count - 1))
-                taps = self._direct.taps(stored, channel, vector)
-                value = self._transforms.of_weights(factors, taps)
-                self._vectors.store(transformed, start + (channel * across + v) * lanes, value)
+                taps = (self._direct.taps(stored, step * depth + i, vector) for i in range(depth))
+                values = [T.bind(self._transforms.of_weights(factors, each)) for each in taps]
+                at = (start + (step * across + v) * lanes) * depth
+                value = in_pairs(*values) if self._is_bf16 else values[0]
+                Vectors(lanes * depth).store(transformed, at, value)
 
     def emit(self, buffers: ConvBuffers) -> None:
         self._buffers = buffers
@@ -127,11 +140,15 @@ class _WinogradKernel:
         widths = self._shape.channels, self._panels * plan.tile.vectors * self._vectors.lanes
         # An odd number of cache lines, so that the matrices fall into different cache sets.
         pitch = (ceil_div(plan.block * max(widths), CACHE_LINE_FLOATS) | 1) * CACHE_LINE_FLOATS
-        # On one thread, each product can overwrite the input of the one before it.
-        lead = positions if plan.threads_share_block else 1
-        work = T.alloc_buffer(((positions + lead) * pitch,))
-        inputs = _Matrices(work, lead * pitch, pitch, widths[0])
-        products = _Matrices(work, 0, pitch, widths[1])
+        if self._is_bf16:
+            factors, sums = (T.alloc_buffer((positions * pitch,), x.dtype) for x in (BF16, FP32))
+            lead = 0
+        else:
+            # On one thread, each product can overwrite the input of the one before it.
+            lead = positions if plan.threads_share_block else 1
+            factors = sums = T.alloc_buffer(((positions + lead) * pitch,))
+        inputs = _Matrices(factors, lead * pitch, pitch, widths[0])
+        products = _Matrices(sums, 0, pitch, widths[1])
 
         count = unsimplified(smaller(self._tiles - first_tile, plan.block))
         with loop(round_up(count, plan.tile.rows)) as tile:
@@ -211,13 +228,13 @@ class _WinogradKernel:
         vectors, source = self._vectors, self._source
         if not at_border:
             start = self._placement.pixel_offset(image, y, x)
-            return lambda channel: vectors.load(source, start + channel)
+            return lambda channel: unpacked(vectors.load(source, start + channel))
         near_y = T.bind(tirx.max(tirx.min(y, self._height - 1), 0))
         near_x = T.bind(tirx.max(tirx.min(x, self._width - 1), 0))
         inside = T.bind(tirx.all(near_y == y, near_x == x))
         start = self._placement.pixel_offset(image, near_y, near_x)
         return lambda channel: tirx.Select(
-            inside, T.bind(vectors.load(source, start + channel)), vectors.constant(0)
+            inside, T.bind(unpacked(vectors.load(source, start + channel))), vectors.constant(0)
         )
 
     def _multiply(
@@ -230,6 +247,7 @@ class _WinogradKernel:
     ) -> None:
         tile, vectors, weights = self._plan.tile, self._vectors, self._buffers.derived
         assert weights is not None
+        weights = viewed_as("int32", weights) if self._is_bf16 else weights
         row_groups = self._plan.block // tile.rows
         with T.serial(self._panels) as panel, T.serial(ceil_div(count, tile.rows)) as group:
             start = T.bind((position * self._panels + panel) * self._panel_size)
@@ -241,7 +259,8 @@ class _WinogradKernel:
                 strip.prefetch_part(position // self._side, part, parts)
 
             def input_at(row: int, _run: Expr, step: Expr) -> Expr:
-                return inputs.buffer[inputs.at(position, group * tile.rows + row, step)]
+                at = inputs.at(position, group * tile.rows + row, step * self._instruction.depth)
+                return word_at(inputs.buffer, at) if self._is_bf16 else inputs.buffer[at]
 
             def fetch_next_panel(iteration: Expr, iterations: int) -> None:
                 # Each weight is used only a few times, too few to hide the wait for it.
@@ -250,7 +269,7 @@ class _WinogradKernel:
                     step = group * iterations + iteration
                     prefetch(weights, start + self._panel_size + step * share + line)
 
-            depth = (1, self._shape.channels)
+            depth = (1, self._steps)
             sums = multiply_tile(
                 self._instruction, tile, depth, input_at, weights, start, fetch_next_panel
             )

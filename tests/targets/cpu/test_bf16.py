@@ -7,6 +7,7 @@ import pipeline
 from pipeline.building import options as build_options
 from pipeline.runtime.model import artifact_of
 from targets.cpu.spec import BF16_LEVEL, CPU_LEVELS, with_fast_bf16
+from tests.support.candidates import built_with, tasks_of
 from tests.support.kernels import kinds
 from tests.support.models import assert_close, parse_model, run_onnxruntime
 from tests.support.other_processors import with_bf16
@@ -92,16 +93,79 @@ def test_attention_and_matmul_at_odd_and_even_lengths(build, width):
         np.testing.assert_array_equal(outputs["z"], expected["z"])
 
 
-def test_winograd_stays_in_fp32_beside_layers_in_bf16(build):
+@pytest.mark.parametrize("keys", [21, 301])
+@pytest.mark.parametrize("kept", [(), ("softmax",)])
+def test_attention_takes_keys_in_16_bits_whether_or_not_it_is_kept_in_fp32(build, keys, kept):
     model = parse_model(
-        """g (float[1,32,40,40] x) => (y) {
-            a = Conv <pads = [1,1,1,1]> (x, w)  r = Relu(a)  y = Conv(r, v) }""",
-        w=(32, 32, 3, 3),
+        f"""g (float[2,{keys},24] x) => (y) {{
+            q = MatMul(x, w)  k = MatMul(x, v)  turned = Transpose <perm = [0,2,1]> (k)
+            scores = MatMul(q, turned)  [softmax] shares = Softmax(scores)  y = MatMul(shares, k) }}""",
+        w=signs(24, 24) / 2,
+        v=signs(24, 24),
+    )
+    compiled = build(model, keep_fp32=kept)
+    assert "attention" in kinds(compiled)
+    inputs = {"x": RNG.integers(-1, 2, (2, keys, 24)).astype("f")}
+    assert_close(compiled.run(inputs), run_onnxruntime(model, inputs), 1e-5 if kept else 4e-3)
+
+
+def winograd_layer(shape, weights):
+    text = f"g (float[{shape}] x) => (y) {{ y = Conv <pads = [1,1,0,2]> (x, w) }}"
+    return parse_model(text, w=weights)
+
+
+def test_every_winograd_plan_rounds_nothing_that_bf16_can_hold(build):
+    model = winograd_layer("n,258,13,9", signs(133, 258, 3, 3))
+    options = build_options.build_options("cpu", pipeline.settings.BuildSettings(precision="bf16"))
+    (task,) = tasks_of(model, options).values()
+    names = [name for name in task.candidates if name.startswith("winograd")]
+    assert {name.split()[1] for name in names} == {"F2"}
+    for name in {name.endswith("shared"): name for name in names}.values():
+        compiled = built_with(model, options, [(task, name)])
+        for batch in (1, 3):
+            inputs = {"x": RNG.integers(-9, 10, (batch, 258, 13, 9)).astype("f")}
+            assert_close(compiled.run(inputs), run_onnxruntime(model, inputs), 0)
+
+
+def test_winograd_is_nearly_as_accurate_as_direct_convolution_and_confines_infinity(build):
+    model = winograd_layer("1,256,14,14", (256, 256, 3, 3))
+    quick, direct = build(model), build(model, winograd=False)
+    assert kinds(quick) == ["winograd_conv"] != kinds(direct)
+    inputs = {"x": np.maximum(RNG.standard_normal((1, 256, 14, 14), "f"), 0)}
+    expected = run_onnxruntime(model, inputs)["y"]
+    ours, theirs = (np.linalg.norm(each.run(inputs)["y"] - expected) for each in (quick, direct))
+    assert theirs < ours < 2 * theirs
+    inputs["x"][0, 5, 6, 7] = np.inf
+    y, expected = quick.run(inputs)["y"], run_onnxruntime(model, inputs)["y"]
+    np.testing.assert_allclose(y, expected, atol=1e-2 * expected[np.isfinite(expected)].max())
+
+
+@pytest.mark.parametrize("channels", [32, 33])
+def test_winograd_s_larger_tiles_stay_in_fp32_beside_layers_in_bf16(build, channels):
+    model = parse_model(
+        f"""g (float[1,{channels},40,40] x) => (y, z) {{
+            y = Conv <pads = [1,1,1,1]> (x, w)  r = Relu(y)  z = Conv(r, v) }}""",
+        w=(32, channels, 3, 3),
         v=(16, 32, 1, 1),
     )
     compiled = build(model, verify=True)
     assert compiled.verification.passed and compiled.verification.precision == "bf16"
     assert "winograd_conv" in kinds(compiled)
+
+
+def test_a_residual_stream_keeps_what_16_bits_would_lose(build):
+    """Each layer adds 2⁻¹⁰ to 1, and the last sees only the difference from the first."""
+    model = parse_model(
+        """g (float[4,32] x) => (y) {
+            first = MatMul(x, same)
+            a = MatMul(x, small)  s = Add(first, a)
+            n = Neg(s)  b = MatMul(n, small)  t = Sub(s, b)
+            change = Sub(t, first)  y = MatMul(change, same) }""",
+        same=np.eye(32, dtype="f"),
+        small=np.eye(32, dtype="f") / 1024,
+    )
+    y = build(model).run({"x": np.ones((4, 32), "f")})["y"]
+    np.testing.assert_array_equal(y, 2 / 1024)
 
 
 def test_the_real_level_has_the_instructions():
