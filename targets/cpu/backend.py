@@ -31,6 +31,8 @@ _LLVM_FEATURES = {
 def llvm_target(cpu: CpuSpec) -> tvm.target.Target:
     model = cpu.base_level if cpu.machine == "x86_64" else "generic"
     added = [name for feature in cpu.features for name in _LLVM_FEATURES.get(feature, ())]
+    if cpu.machine == "x86_64":
+        added.append("+prfchw")  # Processors that lack `prefetchw` pass over it.
     return tvm.target.Target(
         {"kind": "llvm", "mtriple": f"{cpu.machine}-linux-gnu", "mcpu": model, "mattr": added}
     )

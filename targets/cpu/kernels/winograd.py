@@ -51,6 +51,25 @@ def winograd_kernel(task: ConvTask, plan: WinogradPlan, cpu: CpuSpec) -> Kernel:
 
 
 @dataclass(frozen=True)
+class _Strip:
+    """`rows` runs of `length` elements, `pitch` apart."""
+
+    buffer: Buffer
+    start: Expr
+    rows: int
+    pitch: Expr
+    length: int
+    is_written: bool
+
+    def prefetch_part(self, row: Expr, part: Expr, parts: int) -> None:
+        in_a_line = CACHE_LINE_FLOATS * FP32.bytes * 8 // self.buffer.dtype.bits
+        lines = ceil_div(self.length, in_a_line * parts)
+        with when(row < self.rows), T.serial(lines) as line:
+            offset = row * self.pitch + (part * lines + line) * in_a_line
+            prefetch(self.buffer, self.start + offset, self.is_written)
+
+
+@dataclass(frozen=True)
 class _Matrices:
     """One [tiles, width] matrix for each position, `pitch` elements apart."""
 
@@ -62,23 +81,9 @@ class _Matrices:
     def at(self, position: Expr, tile: Expr, column: Expr) -> Expr:
         return self.start + position * self.pitch + tile * self.width + column
 
-
-@dataclass(frozen=True)
-class _Strip:
-    """`rows` runs of `length` elements, `pitch` apart."""
-
-    buffer: Buffer
-    start: Expr
-    rows: int
-    pitch: Expr
-    length: int
-
-    def prefetch_part(self, row: Expr, part: Expr, parts: int) -> None:
-        in_a_line = CACHE_LINE_FLOATS * 32 // self.buffer.dtype.bits
-        lines = ceil_div(self.length, in_a_line * parts)
-        with when(row < self.rows), T.serial(lines) as line:
-            offset = row * self.pitch + (part * lines + line) * in_a_line
-            prefetch(self.buffer, self.start + offset)
+    def after_the_first(self, positions: int, tiles: int, is_written: bool) -> _Strip:
+        start, length = self.at(1, 0, 0), tiles * self.width
+        return _Strip(self.buffer, start, positions - 1, self.pitch, length, is_written)
 
 
 class _WinogradKernel:
@@ -156,7 +161,14 @@ class _WinogradKernel:
             self._transform_input(
                 T.bind(tirx.min(first_tile + tile, self._tiles - 1)), tile, inputs
             )
-        strips = [] if plan.threads_share_block else self._strips_needed_next(first_tile)
+        if plan.threads_share_block:
+            # Other cores hold much of the next matrices, and may be far away.
+            strips = [
+                inputs.after_the_first(positions, plan.block, is_written=False),
+                products.after_the_first(positions, plan.block, is_written=True),
+            ]
+        else:
+            strips = self._strips_needed_next(first_tile)
         with loop(positions) as position:
             self._multiply(position, count, inputs, products, strips)
         with loop(count) as tile:
@@ -172,7 +184,8 @@ class _WinogradKernel:
         def strip(buffer: Buffer, placement: Placement, *corner: Expr, rows: int) -> _Strip:
             length = self._plan.block * size * size_hint(placement.stride(COLUMN) or 0)
             start = T.bind(placement.pixel_offset(*corner))
-            return _Strip(buffer, start, rows, in_kernel(placement.stride(ROW) or 0), length)
+            pitch = in_kernel(placement.stride(ROW) or 0)
+            return _Strip(buffer, start, rows, pitch, length, buffer is self._buffers.result)
 
         image, top, left = self._corner(first_tile + self._plan.block)
         corner = image, top - shape.rows.pad_before, left
@@ -219,7 +232,10 @@ class _WinogradKernel:
         with T.serial(side) as i, T.serial(cover.count) as v:
             row = [T.bind(vectors.load(scratch, at(i, j, v))) for j in range(side)]
             for j, value in enumerate(self._transforms.of_input(row)):
-                vectors.store(inputs.buffer, inputs.at(i * side + j, tile, cover.start(v)), value)
+                offset = inputs.at(i * side + j, tile, cover.start(v))
+                vectors.store(inputs.buffer, offset, value)
+                if self._plan.threads_share_block:
+                    prefetch(inputs.buffer, offset + inputs.width, to_write=True)
 
     def _pixel_reader(
         self, image: Expr, y: Expr, x: Expr, at_border: bool
@@ -249,14 +265,15 @@ class _WinogradKernel:
         assert weights is not None
         weights = viewed_as("int32", weights) if self._is_bf16 else weights
         row_groups = self._plan.block // tile.rows
+        span = 1 if self._plan.threads_share_block else self._side
         with T.serial(self._panels) as panel, T.serial(ceil_div(count, tile.rows)) as group:
             start = T.bind((position * self._panels + panel) * self._panel_size)
 
-            # A strip's row is fetched bit by bit over one row of positions.
-            parts = self._side * self._panels * row_groups
-            part = (position % self._side * self._panels + panel) * row_groups + group
+            # A strip's row is fetched bit by bit over a span of positions.
+            parts = span * self._panels * row_groups
+            part = (position % span * self._panels + panel) * row_groups + group
             for strip in strips:
-                strip.prefetch_part(position // self._side, part, parts)
+                strip.prefetch_part(position // span, part, parts)
 
             def input_at(row: int, _run: Expr, step: Expr) -> Expr:
                 at = inputs.at(position, group * tile.rows + row, step * self._instruction.depth)
@@ -286,6 +303,8 @@ class _WinogradKernel:
         scratch, at = self._scratch(cover)
         with T.serial(side) as i, T.serial(cover.count) as v:
             offsets = [products.at(i * side + j, tile, v * vectors.lanes) for j in range(side)]
+            for offset in offsets if self._plan.threads_share_block else ():
+                prefetch(products.buffer, offset + products.width)
             row = [T.bind(vectors.load(products.buffer, offset)) for offset in offsets]
             for j, value in enumerate(self._transforms.of_output(row)):
                 vectors.store(scratch, at(i, j, v), value)

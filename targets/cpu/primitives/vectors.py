@@ -257,8 +257,8 @@ def viewed_as(dtype: DType, buffer: Buffer) -> Buffer:
     return T.decl_buffer((count,), dtype, data=buffer.data)
 
 
-def prefetch(buffer: Buffer, index: Expr) -> None:
+def prefetch(buffer: Buffer, index: Expr, to_write: bool = False) -> None:
     """Ask for a cache line, into the second level. An address past the end is harmless."""
-    read, second_level, data = 0, 2, 1
+    mode, second_level, data = int(to_write), 2, 1
     address = tirx.address_of(buffer[index])
-    T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, second_level, data))
+    T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, mode, second_level, data))
