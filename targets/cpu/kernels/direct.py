@@ -108,7 +108,9 @@ def direct_plans(task: ConvTask, cpu: CpuSpec, each_width: bool = False) -> Iter
         panel_bytes = size * shape.group_channels * shape.taps * tile.vectors * cpu.lanes
         # A slice that is larger than the panel would change nothing but the plan's name.
         slice_bytes = min(cpu.l2_bytes // share, panel_bytes)
-        return DirectPlan(tile, blocks, 1, True, slice_bytes, *fetches)
+        # The shortest tile has no loads to spare, and the processor follows its few rows unaided.
+        fetches_source = fetches[0] and tile.rows > MIN_ROWS
+        return DirectPlan(tile, blocks, 1, True, slice_bytes, fetches_source, fetches[1])
 
     def by_rule(tile: RegisterTile) -> DirectPlan:
         # Resident weights are not fetched ahead, which takes many pixels to make up for.
