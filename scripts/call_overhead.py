@@ -51,6 +51,10 @@ def calls() -> dict[str, Callable[[], object]]:
 
 
 def meets_the_goal_on_cuda(turns: int) -> bool:
+    import torch
+
+    if torch.version.cuda:
+        sys.exit("PyTorch for CUDA cannot load beside the emulator. Install its CPU build.")
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{name}.tvmp") for name in ("plain", "text")]
         for path, is_text in zip(paths, (False, True), strict=True):
