@@ -55,6 +55,7 @@ class CpuBackend:
             lambda task: candidates(task, cpu, options.uses_winograd),
             unranked=lambda task: unranked_candidates(task, cpu),
             has_fixed_matmuls=True,
+            scales_matmuls=True,
             reads_wide_pairs=multiplies_byte_pairs(cpu),
             lowers=lambda shape: gains_from_bf16(shape, cpu, options.uses_winograd),
             keeps_residuals=True,

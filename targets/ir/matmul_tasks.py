@@ -28,7 +28,7 @@ def _static(flops: Size) -> int | None:
 
 @dataclass(frozen=True)
 class MatmulTask:
-    """result[rows, columns] = left[rows, depth] @ right[depth, columns]"""
+    """result[rows, columns] = left[rows, depth] @ right[depth, columns] * scale"""
 
     parameters: tuple[Parameter, ...]
     batch: tuple[Axis, ...]
@@ -39,6 +39,7 @@ class MatmulTask:
     right: Matrix
     result: Matrix
     types: TaskTypes
+    scale: float = 1.0
 
     @property
     def flops(self) -> int | None:

@@ -201,7 +201,8 @@ class BufferPlanner:
         if formula.kind == "matmul":
             with self.calls.declines.catching(var, "computed as a fused reduction"):
                 return self._lower_matmul(self, var, order or waiting.order)
-        if formula.blanked_rows:  # An attention can clear them itself.
+        # An attention can clear rows itself, and some targets' matmuls can scale.
+        if formula.blanked_rows or (formula.exact_scale and self.calls.library.scales_matmuls):
             with contextlib.suppress(Declined):
                 return self._lower_matmul(self, var, order or waiting.order)
         if formula.is_view:

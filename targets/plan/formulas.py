@@ -1,6 +1,7 @@
 """A node as a formula for one element of its result, so that it can be put inside another."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -116,6 +117,14 @@ class Formula:
                 if 1 / MAX_SCALE < abs(factor.number) < MAX_SCALE:
                     return factor.number if op is Op.MULTIPLY else 1 / factor.number
         return None
+
+    @property
+    def exact_scale(self) -> float | None:
+        """Its `scale`, unless that is a rounded reciprocal."""
+        if not (scale := self.scale) or self.dtype not in ("float32", "float64"):
+            return None
+        is_product = isinstance(self.body, Binary) and self.body.op is Op.MULTIPLY
+        return scale if is_product or abs(math.frexp(scale)[0]) == 0.5 else None
 
     @property
     def moved_read(self) -> Element | None:

@@ -88,6 +88,8 @@ class KernelLibrary:
     candidates: Callable[[Task], Iterable[Candidate]]
     # Whether its matmul also takes the `FIXED_MATMUL_TYPES`.
     has_fixed_matmuls: bool = False
+    # Whether its matmul applies the task's `scale`.
+    scales_matmuls: bool = False
     # Whether an int8 layer of this shape can quantize its source as it reads it.
     takes_prologue: Callable[[ConvShape], bool] = lambda _: False
     # Whether it chooses an int8 layer's kernel by the task's `wide_pairs`.

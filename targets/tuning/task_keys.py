@@ -160,7 +160,7 @@ def _spelt_record(x: object) -> tuple[str, dict[str, object]]:
             return "ProductTask", {
                 "parameters": x.parameters, "batch": x.batch, "rows": x.rows, "depth": x.depth,
                 "columns": x.columns, "left": x.left, "right": x.right, "result": x.result,
-                **_spelt_types(x.types),
+                **_spelt_types(x.types), **({} if x.scale == 1 else {"scale": str(x.scale)}),
             }  # fmt: skip
         case AttentionTask():
             return "AttentionTask", {

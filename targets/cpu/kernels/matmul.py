@@ -52,6 +52,9 @@ def matmul_kernel(task: MatmulTask, plan: MatmulPlan, cpu: CpuSpec) -> Kernel:
     rows, depth, columns = loop_extents(task, task.rows, task.depth, task.columns)
     height = plan.blocks * panels.tile.rows
     down, across = ceil_div(rows, height), ceil_div(columns, panels.width)
+    scales = []
+    if task.scale != 1:
+        scales = [panels.vectors.constant(task.scale, instruction.accumulator)] * plan.tile.vectors
 
     def emit(buffers: list[Buffer]) -> None:
         with jobs(in_kernel(volume(task.batch)) * down * across) as job:
@@ -70,7 +73,7 @@ def matmul_kernel(task: MatmulTask, plan: MatmulPlan, cpu: CpuSpec) -> Kernel:
                 packed, steps = panels.new(depth), depth
                 panels.copy(b, packed, steps, width, fills=True)
                 packed = panels.as_factor(packed, steps)
-            panels.multiply(a, count, steps, packed, sums)
+            panels.multiply(a, count, steps, packed, sums, scales=scales)
             panels.copy(
                 sums, Block.of(task.result, evaluator, top, left), count, width, fills=False
             )

@@ -29,7 +29,8 @@ MIN_SIDE = 4
 def lower_matmul(buffers: BufferPlanner, var: relax.Var, order: Order) -> Strided:
     """Raises `Declined` if the matmul is better left a formula.
 
-    `var` may also be a formula that clears some rows of a matmul, if that ends an attention.
+    `var` may also be a formula that clears some rows of a matmul, if that ends an attention, or
+    one that scales a matmul, if that does not.
     """
     matmul = _Matmul(buffers, var, order)
     softmax = matmul.nearest("softmax", matmul.factors[0])
@@ -38,6 +39,8 @@ def lower_matmul(buffers: BufferPlanner, var: relax.Var, order: Order) -> Stride
         and not matmul.fixed_types
         and (logits := matmul.nearest("matmul", softmax[1].inputs[0]))
     ):
+        if matmul.scale:
+            raise Declined("an attention does not scale its result")
         with buffers.calls.declines.catching(softmax[0], "not fused into an attention"):
             return matmul.as_attention(softmax, logits)
     return matmul.alone()
@@ -47,13 +50,14 @@ class _Matmul:
     def __init__(self, buffers: BufferPlanner, var: relax.Var, order: Order) -> None:
         waiting = buffers.waiting_for(var)
         formula = self._outer = waiting[var].formula
-        self._product = var
-        if formula.blanked_rows:
-            self._product = formula.blanked_rows[1]
+        self._product, self.scale = var, formula.exact_scale
+        if formula.blanked_rows or self.scale:
+            _, self._product = formula.blanked_rows or (None, formula.inputs[0])
             if self._product not in buffers.private_to(var):
-                raise Declined("the rows that it clears are needed elsewhere")
-            if (formula := waiting[self._product].formula).kind != "matmul":
-                raise Declined("the rows that it clears are not a matmul's")
+                raise Declined("the values that it changes are needed elsewhere")
+            formula = waiting[self._product].formula
+            if formula.kind != "matmul" or formula.shape != self._outer.shape:
+                raise Declined("the values that it changes are not a matmul's")
         operand = str(formula.inputs[0].ty.dtype)
         if formula.inputs[1].ty.dtype != formula.inputs[0].ty.dtype:
             raise Declined("its factors have different types")
@@ -94,9 +98,11 @@ class _Matmul:
         else:
             a = self._factor(self.factors[0], inliner)
         b, c = self._factor(self.factors[1], inliner), self._matrix(inliner, self._result)
+        if self.scale:
+            inliner.inlined[self._product] += 1
         parameters, types = self._signature(inliner)
         batch, depth = moving(self._batch), shape[-1]
-        task = MatmulTask(parameters, batch, rows, depth, columns, a, b, c, types)
+        task = MatmulTask(parameters, batch, rows, depth, columns, a, b, c, types, self.scale or 1)
         return self._call(task, inliner)
 
     def as_attention(
