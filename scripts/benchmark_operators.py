@@ -25,6 +25,7 @@ from benchmark_engines import SETTLING_SECONDS
 from operator_cases import Case, all_cases
 
 import pipeline
+from frontends.graph.onnx_runtime import safe_threads
 from pipeline.errors import PipelineError
 from pipeline.scratch import scratch_folder
 from pipeline.workers.pool import Worker
@@ -83,9 +84,15 @@ def measure(case: Case, workers: Mapping[str, Worker], folder: Path, method: Met
     if not case.has_peer:
         on("ours", "start_engine", "ours", files["ours"], method.threads, feeds)
         return Timing(on("ours", "mean_time", method.seconds, method.in_cpu_time), math.inf, True)
-    for engine in ENGINES:
-        on(engine, "start_engine", engine, files[engine], method.threads, feeds)
-    ours, theirs = (on(engine, "results") for engine in ENGINES)
+
+    def results(engine: str, threads: int) -> Any:
+        on(engine, "start_engine", engine, files[engine], threads, feeds)
+        return on(engine, "results")
+
+    ours, theirs = results("ours", method.threads), results("onnxruntime", method.threads)
+    if (safe := safe_threads(model, method.threads)) != method.threads:
+        theirs = results("onnxruntime", safe)
+        results("onnxruntime", method.threads)  # This is the engine that is timed.
     agrees = all(agree(a, b, case) for a, b in zip(ours, theirs, strict=True))
     times: dict[str, list[float]] = {engine: [] for engine in ENGINES}
     for _ in range(ROUNDS):

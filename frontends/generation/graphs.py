@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from frontends.generation.decoder import UnrecognisedError
-from frontends.graph.onnx_runtime import onnxruntime
+from frontends.graph.onnx_runtime import onnxruntime, safe_threads
 from frontends.graph.storage import INLINE_BYTES, StoredModel, byte_size
 from frontends.graph.traversal import names_read, nested_graphs, unused_name, value_names
 
@@ -125,6 +125,7 @@ def plain_session(stored: StoredModel, packs: bool = False) -> Any:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.enable_cpu_mem_arena = 4, False
+    options.intra_op_num_threads = safe_threads(stored.model)
     for key, value in (
         ("model_external_initializers_file_folder_path", str(stored.folder)),
         ("disable_prepacking", str(int(not packs))),

@@ -6,6 +6,10 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
+import onnx
+
+from frontends.graph.traversal import model_nodes
+
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
@@ -21,3 +25,14 @@ def _real_onnxruntime() -> Any:
 
 
 onnxruntime = _real_onnxruntime()
+
+
+def safe_threads(model: onnx.ModelProto, wanted: int = 0) -> int:
+    """Its threads lose updates in a ScatterND whose indices repeat. 0 asks for its default."""
+    reduces = any(
+        attribute.name == "reduction" and attribute.s != b"none"
+        for node in model_nodes(model)
+        if node.op_type == "ScatterND"
+        for attribute in node.attribute
+    )
+    return 1 if reduces else wanted

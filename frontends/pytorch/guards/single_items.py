@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from frontends.graph.onnx_file import read_onnx
-from frontends.graph.onnx_runtime import onnxruntime
+from frontends.graph.onnx_runtime import onnxruntime, safe_threads
 from frontends.loading import load_source, reference_graph
 from frontends.normalize.bfloat16 import uses_bfloat16
 from frontends.pytorch.eager.running import FlatModule, as_tensors, evaluating, to_numpy
@@ -75,10 +75,9 @@ def _matches(flat: FlatModule, arrays: Sequence[np.ndarray], graph: Path) -> boo
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    fraction = _FRACTION
-    if uses_bfloat16(
-        read_onnx(graph)
-    ):  # onnxruntime lacks the type, and PyTorch rounds each result to it.
+    fraction, model = _FRACTION, read_onnx(graph)
+    options.intra_op_num_threads = safe_threads(model)
+    if uses_bfloat16(model):  # onnxruntime lacks the type, and PyTorch rounds each result to it.
         stored, fraction = load_source(graph, graph.parent / "widened"), _BFLOAT16_FRACTION
         graph = stored.folder / "model.onnx"
         graph.write_bytes(reference_graph(stored.model, {}).SerializeToString())

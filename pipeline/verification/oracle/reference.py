@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from frontends.custom.definitions import Definitions, TensorExpression, key_of
-from frontends.graph.onnx_runtime import onnxruntime
+from frontends.graph.onnx_runtime import onnxruntime, safe_threads
 from frontends.graph.relax_node import holds_relax_module, require_onnx
 from frontends.graph.storage import DATA_FILE, StoredModel
 from frontends.graph.traversal import all_graphs, all_nodes, element_types
@@ -122,6 +122,7 @@ class Reference:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.intra_op_num_threads = safe_threads(graph.model)
         # Its arena would keep the largest run's memory, and more for each new size.
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         try:

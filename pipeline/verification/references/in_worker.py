@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from frontends.graph.naming import listed
-from frontends.graph.onnx_runtime import onnxruntime
+from frontends.graph.onnx_runtime import onnxruntime, safe_threads
 from frontends.graph.storage import StoredModel
 from pipeline.loading import load
 from pipeline.progress import Progress
@@ -82,6 +82,8 @@ def start_onnxruntime(
     global _run, _timed
     session, device = fastest_session(graph, threads, gpu, tf32)
     _run, _timed = functools.partial(run_session, session), lambda: session.run(None, feeds)
+    if device == "cpu" and (safe := safe_threads(graph.model, threads)) != threads:
+        _run = functools.partial(run_session, fastest_session(graph, safe, None)[0])
     if gpu is None:
         return device, None
     if device == "cpu":

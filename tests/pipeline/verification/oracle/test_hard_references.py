@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 
 import pipeline
+from frontends.graph.storage import StoredModel
+from pipeline.progress import silent
 from pipeline.runtime.executors import CpuExecutor
 from pipeline.verification.inputs.sampling import Sampler
+from pipeline.verification.oracle.reference import Reference
+from pipeline.verification.references import in_worker
 from tests.support.models import parse_model
 
 PATTERN = np.random.default_rng(0).normal(size=(2, 2, 3, 3))
@@ -74,3 +78,17 @@ def test_tokens_include_those_that_the_graph_looks_for_but_stay_in_their_table()
     specs = [pipeline.TensorSpec("ids", "int64", (2, 50))]
     ids = next(Sampler(model, specs, None, 0).at({}))["ids"]
     assert 5 < (ids == 999).sum() < 50 and ids.min() >= 0
+
+
+def test_sums_into_one_row_are_not_lost_to_onnxruntime_s_threads(tmp_path):
+    model = parse_model(
+        """g (float[2,384] x, float[4096,384] u) => (float[2,384] y) {
+            y = ScatterND <reduction = "add"> (x, rows, u) }""",
+        rows=np.zeros((4096, 1), np.int64),
+    )
+    inputs = {"x": np.zeros((2, 384), "f"), "u": np.ones((4096, 384), "f")}
+    graph = StoredModel(model, tmp_path)
+    reference = Reference(graph)
+    in_worker.start_onnxruntime(silent, graph, None, False, 2, inputs)
+    for run in (reference.run, lambda feeds: in_worker.run_once(silent, feeds)):
+        assert all((run(inputs)[0][0] == 4096).all() for _ in range(100))
