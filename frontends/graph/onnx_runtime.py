@@ -4,11 +4,10 @@ import importlib
 import os
 import sys
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import onnx
-
-from frontends.graph.traversal import model_nodes
+if TYPE_CHECKING:
+    import onnx
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -27,8 +26,11 @@ def _real_onnxruntime() -> Any:
 onnxruntime = _real_onnxruntime()
 
 
-def safe_threads(model: onnx.ModelProto, wanted: int = 0) -> int:
+def safe_threads(model: "onnx.ModelProto", wanted: int = 0) -> int:
     """Its threads lose updates in a ScatterND whose indices repeat. 0 asks for its default."""
+    # Not at the top: onnx would count in onnxruntime's memory in a benchmark.
+    from frontends.graph.traversal import model_nodes
+
     reduces = any(
         attribute.name == "reduction" and attribute.s != b"none"
         for node in model_nodes(model)
