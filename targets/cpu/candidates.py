@@ -10,7 +10,8 @@ from targets.cpu.kernels.attention.plans import attention_plans
 from targets.cpu.kernels.blocks.kernel import block_kernel
 from targets.cpu.kernels.blocks.plans import block_plans
 from targets.cpu.kernels.depthwise import depthwise_kernel, depthwise_plans, is_depthwise
-from targets.cpu.kernels.direct import direct_kernel, direct_plans
+from targets.cpu.kernels.direct import direct_kernel
+from targets.cpu.kernels.direct_plans import direct_plans
 from targets.cpu.kernels.formulas import formula_kernel, formula_plans
 from targets.cpu.kernels.int8 import depthwise as int8_depthwise
 from targets.cpu.kernels.int8 import plans as int8_plans
