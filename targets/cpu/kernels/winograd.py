@@ -25,7 +25,14 @@ from targets.cpu.primitives.microkernel import (
 )
 from targets.cpu.primitives.pairs import in_pairs, word_at
 from targets.cpu.primitives.tensors import ResultWriter, clampable_source, unsimplified
-from targets.cpu.primitives.vectors import CACHE_LINE_FLOATS, Vectors, prefetch, unpacked, viewed_as
+from targets.cpu.primitives.vectors import (
+    CACHE_LINE_BYTES,
+    CACHE_LINE_FLOATS,
+    Vectors,
+    prefetch,
+    unpacked,
+    viewed_as,
+)
 from targets.cpu.spec import CpuSpec
 from targets.ir.conv_task import ConvTask
 from targets.ir.dtypes import BF16, FP32
@@ -62,7 +69,7 @@ class _Strip:
     is_written: bool
 
     def prefetch_part(self, row: Expr, part: Expr, parts: int) -> None:
-        in_a_line = CACHE_LINE_FLOATS * FP32.bytes * 8 // self.buffer.dtype.bits
+        in_a_line = 8 * CACHE_LINE_BYTES // self.buffer.dtype.bits
         lines = ceil_div(self.length, in_a_line * parts)
         with when(row < self.rows), T.serial(lines) as line:
             offset = row * self.pitch + (part * lines + line) * in_a_line
@@ -303,8 +310,9 @@ class _WinogradKernel:
         scratch, at = self._scratch(cover)
         with T.serial(side) as i, T.serial(cover.count) as v:
             offsets = [products.at(i * side + j, tile, v * vectors.lanes) for j in range(side)]
-            for offset in offsets if self._plan.threads_share_block else ():
-                prefetch(products.buffer, offset + products.width)
+            if self._plan.threads_share_block:
+                for offset in offsets:
+                    prefetch(products.buffer, offset + products.width)
             row = [T.bind(vectors.load(products.buffer, offset)) for offset in offsets]
             for j, value in enumerate(self._transforms.of_output(row)):
                 vectors.store(scratch, at(i, j, v), value)

@@ -212,10 +212,6 @@ class ManyQueries:
             self._score_each_row(panel, first, count)
 
         def scan(bounds: Buffer | None) -> None:
-            # LLVM would leave the others in memory, since they outlive the products.
-            own_largest = {column: vectors.cell("float32") for column in largest}
-            for cell in own_largest.values():
-                cell.set(vectors.constant(-math.inf))
             with self._each_vector(panel, count) as (step, places):
                 key = self._head.at({task.key: first + step})
                 for column, at in places.items():
@@ -231,9 +227,7 @@ class ManyQueries:
                             hidden = vectors.constant(-math.inf)
                             value = vectors.materialize(tirx.Select(is_seen, value, hidden))
                     vectors.store(panel.buffer, at, value := vectors.materialize(value))
-                    own_largest[column].set(at_least(own_largest[column].get(), value))
-            for column, cell in largest.items():
-                cell.set(at_least(cell.get(), own_largest[column].get()))
+                    largest[column].set(at_least(largest[column].get(), value))
 
         def scan_within_bounds() -> None:
             bounds = T.alloc_buffer((2 * self._panels.width,), "int32")
