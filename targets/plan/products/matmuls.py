@@ -15,7 +15,18 @@ from targets.ir.indexing import moving, own_axes, size_hint
 from targets.ir.matmul_tasks import AttentionTask, MatmulTask, Matrix, attention_leaves
 from targets.ir.strided import Order, Strided, plain_order
 from targets.ir.tasks import Declined
-from targets.ir.terms import Axis, Branch, Op, Reduce, Value, binary, constant
+from targets.ir.terms import (
+    Axis,
+    Branch,
+    Constant,
+    Op,
+    Reduce,
+    Select,
+    Value,
+    axes_of,
+    binary,
+    constant,
+)
 from targets.ir.traversal import substituted, walk
 from targets.plan.buffers import BufferPlanner
 from targets.plan.formulas import Formula, Kind
@@ -133,6 +144,11 @@ class _Matmul:
         if logit in walk(weight) or logits[0] in buffers.waiting_for(values):
             raise Declined("the scores are read again after the softmax")
         is_blank = self._blank_rows(inliner, index)
+        match weight:  # ONNX's Attention clears the weights instead, which would need two passes.
+            case Select(condition=test, if_true=Constant(text="0.0"), if_false=kept) if (
+                is_blank is None and kept is probability and key not in axes_of(test)
+            ):
+                is_blank, weight = test, probability
         (q, first), (k, second) = (self._unscaled(x, inliner) for x in logits[1].inputs)
         if (scale := first * second) != 1:
             scaled = binary(Op.MULTIPLY, logit, constant(scale, logit.dtype))

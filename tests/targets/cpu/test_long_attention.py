@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from tests.support import oracle
 from tests.support.kernels import kinds
@@ -31,5 +32,20 @@ def test_a_root_of_the_probabilities_sees_the_tiny_ones():
             logits = MatMul(q, k)  shares = Softmax(logits)  flat = Pow(shares, root)
             y = MatMul(flat, v) }""",
         {"q": np.ones((1, 5, 1)), "k": keys},
+    )
+    assert kinds(model) == ["attention"]
+
+
+@pytest.mark.parametrize("keys", [21, 301])
+def test_weights_that_are_cleared_by_rows_give_zeros(keys):
+    mask = np.zeros((29, keys))
+    mask[::5] = -np.inf
+    model = oracle.check(
+        "cpu",
+        f"""g (float[29,20] q, float[20,{keys}] k, float[{keys},20] v, float[29,{keys}] mask,
+              bool[29,1] blank) => (y) <float zero = {{0}}> {{
+            logits = MatMul(q, k)  scores = Add(logits, mask)  shares = Softmax(scores)
+            safe = Where(blank, zero, shares)  y = MatMul(safe, v) }}""",
+        {"mask": mask, "blank": np.isinf(mask[:, :1])},
     )
     assert kinds(model) == ["attention"]

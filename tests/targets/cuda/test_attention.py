@@ -88,3 +88,21 @@ def test_two_causal_layers_share_a_summary_and_do_little_over_half_the_arithmeti
     inputs = random_inputs(compiled.inputs) | {"is_word": np.ones(1024, bool)}
     kernels = pipeline.profile(compiled, device="emulator", inputs=inputs).kernels
     assert sum(kernel.flops_executed for kernel in kernels) < 0.6 * 2 * 4 * 1024 * 1024 * 64
+
+
+def test_onnx_s_causal_attention_skips_tiles_and_clears_a_row_that_sees_no_key():
+    model = parse_model(
+        """g (float[1,2,1024,64] q, float[1,1,1024,64] k, bool[1024,1024] mask) => (y) {
+            y = Attention <is_causal = 1> (q, k, k, mask) }""",
+        opset=23,
+    )
+    compiled = pipeline.compile(
+        model, target="cuda:a100", precision="fp16", device=DEVICE, verify=False
+    )
+    inputs = random_inputs(compiled.inputs) | {"mask": np.ones((1024, 1024), bool)}
+    kernels = pipeline.profile(compiled, device="emulator", inputs=inputs).kernels
+    assert sum(kernel.tensor_core_flops for kernel in kernels) < 0.6 * 2 * 4 * 1024 * 1024 * 64
+    inputs["mask"][700] = False
+    expected = run_onnxruntime(model, inputs)["y"]
+    expected[:, :, 700] = 0
+    assert_close(compiled.run(inputs), {"y": expected}, 2e-3)
